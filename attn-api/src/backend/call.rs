@@ -1,0 +1,86 @@
+use super::Problem;
+use crate::{View, ViewMut};
+
+/// One checked run: a problem and its tensors.
+///
+/// Each view has the four axes and the strides of its [`Operand`](super::Operand), and lies inside
+/// memory that the backend [reaches](crate::AttentionBackend::reaches).
+#[derive(Debug)]
+pub struct Call<'a> {
+    pub(crate) problem: Problem,
+    pub(super) q: View<'a>,
+    pub(super) k: View<'a>,
+    pub(super) v: View<'a>,
+    pub(super) out: ViewMut<'a>,
+    pub(super) lse: Option<ViewMut<'a>>,
+    pub(super) sinks: Option<View<'a>>,
+    pub(super) input_scales: Option<[View<'a>; 3]>,
+    pub(super) tensors: Vec<View<'a>>,
+    pub(crate) workspace: Option<ViewMut<'a>>,
+}
+
+impl<'a> Call<'a> {
+    /// The problem, with this run's scale and parameters.
+    pub fn problem(&self) -> &Problem {
+        &self.problem
+    }
+
+    /// The queries.
+    pub fn q(&self) -> View<'a> {
+        self.q
+    }
+
+    /// The keys.
+    pub fn k(&self) -> View<'a> {
+        self.k
+    }
+
+    /// The values.
+    pub fn v(&self) -> View<'a> {
+        self.v
+    }
+
+    /// The sink logits.
+    pub fn sinks(&self) -> Option<View<'a>> {
+        self.sinks
+    }
+
+    /// The factors of fp8 queries, keys and values.
+    pub fn input_scales(&self) -> Option<[View<'a>; 3]> {
+        self.input_scales
+    }
+
+    /// The tensors that the score and mask programs read.
+    pub fn tensors(&self) -> &[View<'a>] {
+        &self.tensors
+    }
+
+    /// The output.
+    pub fn out(&mut self) -> ViewMut<'_> {
+        self.out.reborrow()
+    }
+
+    /// The log-sum-exp output.
+    pub fn lse(&mut self) -> Option<ViewMut<'_>> {
+        self.lse.as_mut().map(ViewMut::reborrow)
+    }
+
+    /// Scratch memory with no gaps, aligned to 16 bytes, and with any contents. It is there
+    /// whenever the plan asked for some.
+    pub fn workspace(&mut self) -> Option<ViewMut<'_>> {
+        self.workspace.as_mut().map(ViewMut::reborrow)
+    }
+
+    /// Every tensor, with its role.
+    pub(crate) fn views(&self) -> impl Iterator<Item = (&'static str, View<'_>)> {
+        let scales = self.input_scales.into_iter().flatten().map(|view| ("input_scales", view));
+        let read = self.problem.tensors.iter().zip(&self.tensors);
+        [("q", self.q), ("k", self.k), ("v", self.v), ("out", self.out.as_view())]
+            .into_iter()
+            .chain(self.lse.iter().map(|lse| ("lse", lse.as_view())))
+            .chain(self.sinks.map(|sinks| ("sinks", sinks)))
+            .chain(scales)
+            .chain(read.map(|(operand, &view)| (operand.name(), view)))
+            .chain(self.workspace.iter().map(|workspace| ("workspace", workspace.as_view())))
+    }
+}

@@ -1,0 +1,94 @@
+use std::time::{Duration, Instant};
+
+use super::{Call, Features, Problem};
+use crate::memory::HostMemory;
+use crate::{Choice, Hints, Memory, Result, View};
+
+/// A device and the kernels that run attention on it.
+///
+/// The provided methods describe a backend that works in host memory and finishes each run before
+/// it returns.
+pub trait AttentionBackend: Send + Sync {
+    /// A short name, such as `cpu`.
+    fn name(&self) -> &str;
+
+    /// The device, in words for a person.
+    fn device(&self) -> String;
+
+    /// What the backend supports. [`plan`](Self::plan) sees no problem that needs more.
+    fn features(&self) -> Features;
+
+    /// Picks and compiles a kernel, and schedules its work.
+    ///
+    /// A backend may leave hints unread: a [`Choice`] that goes against them is refused for it.
+    fn plan(&self, problem: &Problem, hints: &Hints) -> Result<Prepared>;
+
+    /// The kernel families that [`Hints::with_family`] can force on this device.
+    fn families(&self) -> Vec<&'static str> {
+        Vec::new()
+    }
+
+    /// Whether the backend's kernels can reach this tensor's memory.
+    fn reaches(&self, tensor: &View<'_>) -> bool {
+        tensor.host_ptr().is_some()
+    }
+
+    /// Allocates zeroed memory on the device, aligned to at least 16 bytes.
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(HostMemory::zeroed(bytes)?))
+    }
+
+    /// Copies bytes into new memory on the device, aligned to at least 16 bytes.
+    fn upload(&self, bytes: &[u8]) -> Result<Box<dyn Memory>> {
+        let mut memory = HostMemory::zeroed(bytes.len())?;
+        memory.bytes_mut().copy_from_slice(bytes);
+        Ok(Box::new(memory))
+    }
+
+    /// Calls `work` `repeats` times, and gives the time that the device spent on each. A GPU
+    /// flushes its cache before each one.
+    fn time(&self, repeats: usize, work: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Duration>> {
+        let timed = |_| {
+            let start = Instant::now();
+            work().map(|()| start.elapsed())
+        };
+        (0..repeats).map(timed).collect()
+    }
+}
+
+/// The part of a plan that a backend supplies. Closures implement it.
+pub trait Kernel: Send + 'static {
+    /// Runs or enqueues the call, with no compilation, device allocation or wait.
+    ///
+    /// It writes every element of the outputs and nothing else outside the workspace. The call's
+    /// problem equals the planned one, except for its scale, the parameters of its score change,
+    /// and alignments that are greater.
+    fn run(&mut self, call: Call<'_>) -> Result<()>;
+}
+
+impl<F: FnMut(Call<'_>) -> Result<()> + Send + 'static> Kernel for F {
+    fn run(&mut self, call: Call<'_>) -> Result<()> {
+        self(call)
+    }
+}
+
+/// A kernel, sealed with the problem that it was made for so that it meets no other.
+pub struct Prepared {
+    pub(crate) problem: Problem,
+    pub(crate) choice: Choice,
+    pub(crate) kernel: Box<dyn Kernel>,
+    pub(crate) workspace_bytes: usize,
+}
+
+impl Prepared {
+    /// A kernel that needs no workspace.
+    pub fn new(problem: &Problem, choice: Choice, kernel: impl Kernel) -> Self {
+        Self { problem: problem.clone(), choice, kernel: Box::new(kernel), workspace_bytes: 0 }
+    }
+
+    /// Asks for [`Call::workspace`] to hold at least this many bytes.
+    pub fn with_workspace(mut self, bytes: usize) -> Self {
+        self.workspace_bytes = bytes;
+        self
+    }
+}

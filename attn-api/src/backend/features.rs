@@ -1,0 +1,114 @@
+use std::fmt;
+
+use super::Problem;
+use crate::DType;
+
+/// Something that a problem may need and a backend may lack.
+///
+/// Every backend takes any strides, `Lq` apart from `Lk`, `Dv` apart from `D`, and one query offset
+/// for the whole batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Feature {
+    /// f32 queries, keys and values.
+    F32,
+    /// f16 queries, keys and values.
+    F16,
+    /// bf16 queries, keys and values.
+    BF16,
+    /// fp8 queries, keys and values, with their scales.
+    F8E4M3,
+    /// Fewer key and value heads than query heads.
+    GroupedHeads,
+    /// Lengths or offsets given for each sequence.
+    SequenceLengths,
+    /// Sequences packed along the position axis.
+    Ragged,
+    /// Causal and window masks: [`Problem::band`].
+    Band,
+    /// Any other mask: [`Problem::mask`].
+    MaskExpression,
+    /// Softcap, bias, ALiBi and users' score changes: [`Problem::score`].
+    ScoreExpression,
+    /// Attention sinks.
+    Sinks,
+    /// The log-sum-exp output.
+    Lse,
+}
+
+impl Feature {
+    /// The feature that inputs of this type need, if they can be inputs at all.
+    pub fn for_inputs(dtype: DType) -> Option<Self> {
+        match dtype {
+            DType::F32 => Some(Self::F32),
+            DType::F16 => Some(Self::F16),
+            DType::BF16 => Some(Self::BF16),
+            DType::F8E4M3 => Some(Self::F8E4M3),
+            DType::Bool | DType::I32 | DType::I64 => None,
+        }
+    }
+}
+
+impl fmt::Display for Feature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::BF16 => "bf16",
+            Self::F8E4M3 => "f8e4m3",
+            Self::GroupedHeads => "grouped heads",
+            Self::SequenceLengths => "per-sequence lengths",
+            Self::Ragged => "ragged batches",
+            Self::Band => "causal and window masks",
+            Self::MaskExpression => "mask expressions",
+            Self::ScoreExpression => "score expressions",
+            Self::Sinks => "sinks",
+            Self::Lse => "LSE",
+        })
+    }
+}
+
+/// What a backend supports.
+///
+/// There is no value for "everything": a backend names each feature, so that it refuses one added
+/// after it was written instead of ignoring it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Features {
+    list: Vec<Feature>,
+    max_head_size: usize,
+}
+
+impl Features {
+    /// These features, with `D` and `Dv` from 1 to `max_head_size`.
+    pub fn new(list: impl IntoIterator<Item = Feature>, max_head_size: usize) -> Self {
+        Self { list: list.into_iter().collect(), max_head_size }
+    }
+
+    /// The features.
+    pub fn list(&self) -> &[Feature] {
+        &self.list
+    }
+
+    /// The largest `D` and `Dv`.
+    pub fn max_head_size(&self) -> usize {
+        self.max_head_size
+    }
+
+    /// What the problem needs and this list lacks, in words, or `None` if it is supported.
+    pub fn lacking(&self, problem: &Problem) -> Option<String> {
+        let size = problem.head_size().max(problem.value_size());
+        if size > self.max_head_size {
+            return Some(format!("a head size of {size} (its limit is {})", self.max_head_size));
+        }
+        let lacking = problem.needs().filter(|feature| !self.list.contains(feature));
+        let names: Vec<String> = lacking.map(|feature| feature.to_string()).collect();
+        (!names.is_empty()).then(|| names.join(", "))
+    }
+}
+
+impl fmt::Display for Features {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.list.iter().try_for_each(|feature| write!(f, "{feature}, "))?;
+        write!(f, "head sizes up to {}", self.max_head_size)
+    }
+}

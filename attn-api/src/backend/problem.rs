@@ -1,0 +1,257 @@
+use super::sequences::Sequences;
+use super::{Band, Feature, Sequence};
+use crate::ir::Program;
+use crate::{DType, View};
+
+/// What a plan knows of a tensor: everything but its address. It always has four axes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Operand {
+    name: &'static str,
+    dtype: DType,
+    shape: [usize; 4],
+    strides: [isize; 4],
+    alignment: usize,
+}
+
+impl Operand {
+    pub(super) fn of(name: &'static str, view: &View<'_>) -> Self {
+        let layout = view.layout();
+        Self {
+            name,
+            dtype: layout.dtype(),
+            shape: layout.padded_shape(),
+            strides: layout.padded_strides(),
+            alignment: view.alignment(),
+        }
+    }
+
+    /// Its role, such as `k`, for messages.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> [usize; 4] {
+        self.shape
+    }
+
+    /// The step of each axis, in elements. It is 0 on an axis of size 1, so that axis broadcasts.
+    pub fn strides(&self) -> [isize; 4] {
+        self.strides
+    }
+
+    /// A power of two, at most 16, that divides the first element's address in every run.
+    pub fn alignment(&self) -> usize {
+        self.alignment
+    }
+
+    fn difference(&self, planned: &Self) -> Option<&'static str> {
+        first_true([
+            (self.dtype != planned.dtype, "type"),
+            (self.shape != planned.shape, "shape"),
+            (self.strides != planned.strides, "strides"),
+            (self.alignment < planned.alignment, "alignment"),
+        ])
+    }
+}
+
+/// A checked attention problem, in the few terms that a kernel needs.
+///
+/// For each sequence, query head and row, and each key `j` of [`Band::keys`]:
+///
+/// 1. `s = scale * dot(q, k[j])`, on inputs multiplied by their [scales](Self::input_scales);
+/// 2. `s = score(s)`, if there is a [score program](Self::score);
+/// 3. the key is hidden, whatever `s` is, where the [mask program](Self::mask) gives false.
+///
+/// The output is the softmax of the scores times the values, with the sink, if any, in the
+/// denominator only. A row with no weight gives zeros, and its sink or `-inf` as the LSE.
+#[derive(Clone, Debug)]
+pub struct Problem {
+    pub(super) q: Operand,
+    pub(super) k: Operand,
+    pub(super) v: Operand,
+    pub(super) out: Operand,
+    pub(super) lse: Option<Operand>,
+    pub(super) sinks: Option<Operand>,
+    pub(super) input_scales: Option<[Operand; 3]>,
+    pub(super) tensors: Vec<Operand>,
+    pub(super) sequences: Sequences,
+    pub(super) scale: f32,
+    pub(super) band: Band,
+    pub(super) score: Option<Program>,
+    pub(super) mask: Option<Program>,
+}
+
+impl Problem {
+    /// The queries.
+    pub fn q(&self) -> &Operand {
+        &self.q
+    }
+
+    /// The keys, of the queries' type.
+    pub fn k(&self) -> &Operand {
+        &self.k
+    }
+
+    /// The values, of the queries' type.
+    pub fn v(&self) -> &Operand {
+        &self.v
+    }
+
+    /// The output: of the queries' type, or f16 or bf16 for fp8.
+    pub fn out(&self) -> &Operand {
+        &self.out
+    }
+
+    /// The f32 log-sum-exp output, indexed as the output is, with one feature.
+    pub fn lse(&self) -> Option<&Operand> {
+        self.lse.as_ref()
+    }
+
+    /// The sink logits, of any float type, as `[1, Hq, 1, 1]`.
+    pub fn sinks(&self) -> Option<&Operand> {
+        self.sinks.as_ref()
+    }
+
+    /// The f32 factors of fp8 queries, keys and values. Each broadcasts to
+    /// `[sequences, that tensor's heads, 1, 1]`.
+    pub fn input_scales(&self) -> Option<&[Operand; 3]> {
+        self.input_scales.as_ref()
+    }
+
+    /// The tensors that the score and mask programs read.
+    pub fn tensors(&self) -> &[Operand] {
+        &self.tensors
+    }
+
+    /// The type of the queries, keys and values.
+    pub fn dtype(&self) -> DType {
+        self.q.dtype
+    }
+
+    /// `Hq`, at least 1.
+    pub fn q_heads(&self) -> usize {
+        self.q.shape[1]
+    }
+
+    /// `Hkv`, at least 1.
+    pub fn kv_heads(&self) -> usize {
+        self.k.shape[1]
+    }
+
+    /// The query heads that share one key and value head.
+    pub fn group_size(&self) -> usize {
+        self.q_heads() / self.kv_heads()
+    }
+
+    /// `D`, at least 1.
+    pub fn head_size(&self) -> usize {
+        self.q.shape[3]
+    }
+
+    /// `Dv`, at least 1.
+    pub fn value_size(&self) -> usize {
+        self.v.shape[3]
+    }
+
+    /// Every sequence, in order. There may be none.
+    pub fn sequences(&self) -> impl ExactSizeIterator<Item = Sequence> + Clone + '_ {
+        (0..self.sequences.len()).map(|index| self.sequences.get(index))
+    }
+
+    /// One sequence.
+    ///
+    /// # Panics
+    ///
+    /// If the batch has no such sequence.
+    pub fn sequence(&self, index: usize) -> Sequence {
+        self.sequences.get(index)
+    }
+
+    /// Whether each sequence fills its batch entry, and all have one offset.
+    pub fn is_uniform(&self) -> bool {
+        matches!(self.sequences, Sequences::Uniform { .. })
+    }
+
+    /// The factor on each dot product, between 2^-40 and 2^40. Any other scale, zero or negative
+    /// included, is part of the score program, so a kernel may take a row's maximum first.
+    pub fn scale(&self) -> f32 {
+        self.scale
+    }
+
+    /// The causal and window bounds.
+    pub fn band(&self) -> Band {
+        self.band
+    }
+
+    /// The whole score change, giving an f32.
+    pub fn score(&self) -> Option<&Program> {
+        self.score.as_ref()
+    }
+
+    /// The whole mask apart from the band, giving a truth value.
+    pub fn mask(&self) -> Option<&Program> {
+        self.mask.as_ref()
+    }
+
+    /// The features that a backend must list to be given this problem.
+    pub fn needs(&self) -> impl Iterator<Item = Feature> + use<> {
+        let optional = [
+            (self.group_size() > 1, Feature::GroupedHeads),
+            (!self.is_uniform(), Feature::SequenceLengths),
+            (self.sequences.ragged().contains(&true), Feature::Ragged),
+            (!self.band.is_open(), Feature::Band),
+            (self.mask.is_some(), Feature::MaskExpression),
+            (self.score.is_some(), Feature::ScoreExpression),
+            (self.sinks.is_some(), Feature::Sinks),
+            (self.lse.is_some(), Feature::Lse),
+        ];
+        let optional = optional.into_iter().filter_map(|(used, feature)| used.then_some(feature));
+        Feature::for_inputs(self.dtype()).into_iter().chain(optional)
+    }
+
+    fn operands(&self) -> impl Iterator<Item = &Operand> {
+        let optional = self.lse.iter().chain(&self.sinks).chain(self.input_scales.iter().flatten());
+        [&self.q, &self.k, &self.v, &self.out].into_iter().chain(optional).chain(&self.tensors)
+    }
+
+    /// The first thing that stops a kernel made for `planned` from running this problem, with the
+    /// tensor that it concerns.
+    pub(crate) fn difference(
+        &self,
+        planned: &Self,
+    ) -> Option<(&'static str, Option<&'static str>)> {
+        fn structure(program: &Option<Program>) -> Option<impl PartialEq> {
+            program.as_ref().map(|program| (program.nodes(), program.tables()))
+        }
+        fn parameters(program: &Option<Program>) -> Option<impl PartialEq> {
+            program.as_ref().map(Program::parameters)
+        }
+        let roles = |problem| Self::operands(problem).map(Operand::name);
+        if !roles(self).eq(roles(planned)) {
+            return Some(("which tensors it has", None));
+        }
+        let tensor = self.operands().zip(planned.operands()).find_map(|(operand, planned)| {
+            operand.difference(planned).map(|what| (what, Some(operand.name)))
+        });
+        tensor.or_else(|| {
+            let option = first_true([
+                (self.sequences != planned.sequences, "the lengths or offsets"),
+                (self.band != planned.band, "the causal or window bounds"),
+                (structure(&self.score) != structure(&planned.score), "the score change"),
+                (structure(&self.mask) != structure(&planned.mask), "the mask"),
+                (parameters(&self.mask) != parameters(&planned.mask), "the mask's parameters"),
+            ]);
+            option.map(|what| (what, None))
+        })
+    }
+}
+
+fn first_true<const N: usize>(cases: [(bool, &'static str); N]) -> Option<&'static str> {
+    cases.into_iter().find_map(|(holds, name)| holds.then_some(name))
+}

@@ -1,0 +1,259 @@
+//! Checks a description against its tensors. Every call to every backend passes through here.
+
+use super::sequences::Sequences;
+use super::{Band, Call, Feature, Operand, Problem, lower};
+use crate::expr::{SlotId, SlotUse};
+use crate::ir::{Op, Program, Scalar, Type};
+use crate::{Attention, DType, Error, Layout, Result, Tensors, View, limits};
+
+const ALL_AXES: &[usize] = &[0, 1, 2, 3];
+
+impl Problem {
+    /// Checks a description against its tensors, which may be placeholders, with no backend.
+    pub fn new(attention: &Attention<View<'_>>, tensors: Tensors<'_>) -> Result<Self> {
+        Ok(Call::new(attention, tensors)?.problem)
+    }
+}
+
+impl<'a> Call<'a> {
+    pub(crate) fn new(attention: &Attention<View<'a>>, tensors: Tensors<'a>) -> Result<Self> {
+        check_main_tensors(&tensors)?;
+        let [q, k, v] = [tensors.q, tensors.k, tensors.v].map(|view| view.spread(ALL_AXES));
+        let out = tensors.out.spread(ALL_AXES);
+        let lse = tensors.lse.map(|lse| lse.spread(&[0, 1, 2]));
+        let (q_shape, k_shape) = (q.layout().padded_shape(), k.layout().padded_shape());
+        let sequences = Sequences::new(&attention.options, q_shape, k_shape)?;
+        let sinks = sinks(attention, q_shape[1])?;
+        let scales = input_scales(attention, q.layout().dtype(), &sequences, q_shape, k_shape)?;
+
+        let mut problem = Problem {
+            q: Operand::of("q", &q),
+            k: Operand::of("k", &k),
+            v: Operand::of("v", &v),
+            out: Operand::of("out", &out.as_view()),
+            lse: lse.as_ref().map(|lse| Operand::of("lse", &lse.as_view())),
+            sinks: sinks.map(|sinks| Operand::of("sinks", &sinks)),
+            input_scales: scales.map(|all| all.map(|view| Operand::of("input_scales", &view))),
+            tensors: Vec::new(),
+            sequences,
+            scale: 1.0,
+            band: Band::OPEN,
+            score: None,
+            mask: None,
+        };
+        let (scale, score) = lower::score(attention, &problem)?;
+        let (band, mask) = lower::mask(attention)?;
+        (problem.scale, problem.band) = (scale, band);
+
+        let mut binder = Binder { attention, used: Vec::new(), views: Vec::new() };
+        problem.score = score.map(|program| binder.bind(program, &problem)).transpose()?;
+        problem.mask = mask.map(|program| binder.bind(program, &problem)).transpose()?;
+        problem.tensors = binder.operands()?;
+        attention.options.masks.iter().try_for_each(|mask| mask.check(&problem))?;
+
+        let (workspace, tensors) = (tensors.workspace, binder.views);
+        let tensors = tensors.into_iter().map(|(_, view)| view).collect();
+        Ok(Self { problem, q, k, v, out, lse, sinks, input_scales: scales, tensors, workspace })
+    }
+}
+
+fn check_main_tensors(tensors: &Tensors<'_>) -> Result<()> {
+    let (q, k, v) = (tensors.q.layout(), tensors.k.layout(), tensors.v.layout());
+    let [batch, heads, rows, head_size] = four_axes("q", &q)?;
+    let [k_batch, kv_heads, keys, _] = four_axes("k", &k)?;
+    let [.., value_size] = four_axes("v", &v)?;
+    let dtype = q.dtype();
+    if Feature::for_inputs(dtype).is_none() {
+        return Err(Error::tensor("q", format!("it is {dtype}, not a float type")));
+    }
+    if heads % kv_heads != 0 {
+        let reason = format!("its {kv_heads} heads do not divide the {heads} heads of q");
+        return Err(Error::tensor("k", reason));
+    }
+    limits::check("the number of heads", heads, limits::MAX_HEADS)?;
+    limits::check("the number of query rows", batch * heads * rows, limits::MAX_ROWS)?;
+
+    expect("k", &k, &[dtype], &[k_batch, kv_heads, keys, head_size])?;
+    expect("v", &v, &[dtype], &[k_batch, kv_heads, keys, value_size])?;
+    let out_types: &[DType] =
+        if dtype == DType::F8E4M3 { &[DType::F16, DType::BF16] } else { &[dtype] };
+    expect("out", &tensors.out.layout(), out_types, &[batch, heads, rows, value_size])?;
+    let lse = tensors.lse.as_ref();
+    lse.map_or(Ok(()), |lse| expect("lse", &lse.layout(), &[DType::F32], &[batch, heads, rows]))
+}
+
+fn four_axes(name: &'static str, layout: &Layout) -> Result<[usize; 4]> {
+    let problem = match *layout.shape() {
+        [_, 0, _, _] => "has no heads",
+        [_, _, _, 0] => "has a head size of 0",
+        [batch, heads, positions, features] => return Ok([batch, heads, positions, features]),
+        _ => "is not [batch, head, position, feature]",
+    };
+    Err(Error::tensor(name, format!("its shape {:?} {problem}", layout.shape())))
+}
+
+fn expect(name: &'static str, layout: &Layout, dtypes: &[DType], shape: &[usize]) -> Result<()> {
+    if !dtypes.contains(&layout.dtype()) {
+        let wanted = dtypes.iter().map(DType::to_string).collect::<Vec<_>>().join(" or ");
+        return Err(Error::tensor(name, format!("it is {}, but must be {wanted}", layout.dtype())));
+    }
+    if layout.shape() != shape {
+        let reason = format!("its shape is {:?}, but must be {shape:?}", layout.shape());
+        return Err(Error::tensor(name, reason));
+    }
+    Ok(())
+}
+
+fn sinks<'a>(attention: &Attention<View<'a>>, heads: usize) -> Result<Option<View<'a>>> {
+    let Some(view) = attention.bound(SlotId::Sinks) else { return Ok(None) };
+    expect("sinks", &view.layout(), &[DType::F32, DType::F16, DType::BF16], &[heads])?;
+    Ok(Some(view.spread(SlotId::Sinks.places())))
+}
+
+fn input_scales<'a>(
+    attention: &Attention<View<'a>>,
+    dtype: DType,
+    sequences: &Sequences,
+    [_, q_heads, ..]: [usize; 4],
+    [_, kv_heads, ..]: [usize; 4],
+) -> Result<Option<[View<'a>; 3]>> {
+    let ids = [SlotId::QScale, SlotId::KScale, SlotId::VScale];
+    let [Some(q), Some(k), Some(v)] = ids.map(|id| attention.bound(id)) else { return Ok(None) };
+    if dtype != DType::F8E4M3 {
+        return Err(Error::option("input_scales", format!("they are for fp8 inputs, not {dtype}")));
+    }
+    let checked = |id: SlotId, view: &View<'a>, heads| {
+        expect(id.name(), &view.layout(), &[DType::F32], view.layout().shape())?;
+        broadcast(id, view, [sequences.len(), heads, 1, 1], [false; 4])
+    };
+    let [q_id, k_id, v_id] = ids;
+    Ok(Some([checked(q_id, q, q_heads)?, checked(k_id, k, kv_heads)?, checked(v_id, v, kv_heads)?]))
+}
+
+/// Spreads a tensor over four axes, each of size 1, `full`, or more where it `may_exceed`.
+fn broadcast<'a>(
+    id: SlotId,
+    view: &View<'a>,
+    full: [usize; 4],
+    may_exceed: [bool; 4],
+) -> Result<View<'a>> {
+    let layout = view.layout();
+    if layout.shape().len() <= id.places().len() {
+        let spread = view.spread(id.places());
+        let shape = spread.layout().padded_shape();
+        let fits =
+            |a: usize| shape[a] == 1 || shape[a] == full[a] || may_exceed[a] && shape[a] > full[a];
+        if (0..4).all(fits) {
+            return Ok(spread);
+        }
+    }
+    let target: Vec<usize> = id.places().iter().map(|&axis| full[axis]).collect();
+    let reason = format!("its shape {:?} does not broadcast to {target:?}", layout.shape());
+    Err(Error::tensor(id.name(), reason))
+}
+
+/// Points the loads of the score and mask programs at one list of checked tensors.
+struct Binder<'s, 'a> {
+    attention: &'s Attention<View<'a>>,
+    used: Vec<SlotId>,
+    views: Vec<(SlotId, View<'a>)>,
+}
+
+impl<'a> Binder<'_, 'a> {
+    fn bind(&mut self, mut program: Program, problem: &Problem) -> Result<Program> {
+        let operations = program.nodes.len() + program.dropped;
+        limits::check(
+            "the number of operations in an expression",
+            operations,
+            limits::MAX_OPERATIONS,
+        )?;
+        for table in program.tables() {
+            limits::check("the length of a table", table.words().len(), limits::MAX_TABLE_LENGTH)?;
+        }
+        let heads = problem.q_heads();
+        if let Some(count) = program.head_counts.iter().find(|&&count| count != heads) {
+            return Err(Error::option(
+                "per-head table",
+                format!("{count} values for {heads} heads"),
+            ));
+        }
+
+        let slots = std::mem::take(&mut program.slots);
+        let places =
+            slots.iter().map(|&slot| self.place(slot, problem)).collect::<Result<Vec<_>>>()?;
+        for node in &mut program.nodes {
+            if let Op::Load { tensor, index } = node.op {
+                node.op = match places[tensor] {
+                    Some(tensor) => Op::Load { tensor, index },
+                    None => Op::Constant(Scalar::zero(node.ty)),
+                };
+            }
+        }
+        Ok(program)
+    }
+
+    /// The slot's index in the list, or `None` if its tensor is empty.
+    fn place(&mut self, slot: SlotUse, problem: &Problem) -> Result<Option<usize>> {
+        let view = self.checked(slot, problem)?;
+        self.used.push(slot.id);
+        if view.layout().is_empty() {
+            return Ok(None);
+        }
+        let known = self.views.iter().position(|&(id, _)| id == slot.id);
+        Ok(known.or_else(|| {
+            self.views.push((slot.id, view));
+            Some(self.views.len() - 1)
+        }))
+    }
+
+    fn checked(&self, slot: SlotUse, problem: &Problem) -> Result<View<'a>> {
+        let unbound =
+            || Error::option("slot", "an expression reads it, but no tensor is bound to it");
+        let view = self.attention.bound(slot.id).ok_or_else(unbound)?;
+        let (layout, name) = (view.layout(), slot.id.name());
+        let dtype = layout.dtype();
+        if dtype.is_float() != (slot.ty == Type::F32) {
+            let advice = match slot.ty {
+                Type::F32 => "a float type; pass booleans as a mask",
+                Type::Bool => "a boolean or integer type; pass an additive mask as a bias",
+                Type::I32 => "a boolean or integer type",
+            };
+            return Err(Error::tensor(name, format!("it is {dtype}, but must be {advice}")));
+        }
+        if !slot.per_score {
+            if layout.shape().len() > slot.rank {
+                let (shape, rank) = (layout.shape(), slot.rank);
+                let reason = format!("its shape is {shape:?}, but it is read with {rank} indices");
+                return Err(Error::tensor(name, reason));
+            }
+            return Ok(view.spread(ALL_AXES));
+        }
+        let [ragged_queries, ragged_keys] = problem.sequences.ragged();
+        let mut full = [
+            problem.sequences.len(),
+            problem.q_heads(),
+            problem.q.shape()[2],
+            problem.k.shape()[2],
+        ];
+        if ragged_queries {
+            full[2] = problem.sequences().map(|sequence| sequence.q_len()).max().unwrap_or(0);
+        }
+        if ragged_keys {
+            full[3] = problem.sequences().map(|sequence| sequence.kv_len()).max().unwrap_or(0);
+        }
+        broadcast(slot.id, view, full, [false, false, ragged_queries, ragged_keys])
+    }
+
+    fn operands(&self) -> Result<Vec<Operand>> {
+        let is_idle = |id: &SlotId| matches!(id, SlotId::User(_)) && !self.used.contains(id);
+        if self.attention.tensors.iter().any(|(id, _)| is_idle(id)) {
+            return Err(Error::option(
+                "slot",
+                "a tensor is bound to it, but no expression reads it",
+            ));
+        }
+        let what = "the number of tensors in the expressions";
+        limits::check(what, self.views.len(), limits::MAX_EXPRESSION_TENSORS)?;
+        Ok(self.views.iter().map(|(id, view)| Operand::of(id.name(), view)).collect())
+    }
+}

@@ -1,0 +1,171 @@
+use std::fmt;
+
+use crate::{Error, Result, limits};
+
+/// Optional demands on how a problem is run. They never change its meaning.
+///
+/// A hint that cannot be followed is an [`Error::UnusableHint`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Hints {
+    family: Option<String>,
+    tile: Option<(usize, usize)>,
+    splits: Option<usize>,
+    shared_memory: Option<usize>,
+    pub(crate) borrows_workspace: bool,
+}
+
+impl Hints {
+    /// Leaves every choice to the backend.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Uses one of the backend's [kernel families](crate::AttentionBackend::families).
+    pub fn with_family(mut self, family: impl Into<String>) -> Self {
+        self.family = Some(family.into());
+        self
+    }
+
+    /// Uses tiles of this many query rows and keys.
+    pub fn with_tile(mut self, rows: usize, keys: usize) -> Self {
+        self.tile = Some((rows, keys));
+        self
+    }
+
+    /// Cuts every row's keys into this many parts, which run apart and are merged.
+    pub fn with_splits(mut self, splits: usize) -> Self {
+        self.splits = Some(splits);
+        self
+    }
+
+    /// Uses at most this many bytes of a GPU's shared memory for one block of threads.
+    pub fn with_shared_memory(mut self, bytes: usize) -> Self {
+        self.shared_memory = Some(bytes);
+        self
+    }
+
+    /// Allocates no workspace in the plan: each run brings its own, by
+    /// [`Tensors::workspace`](crate::Tensors::workspace).
+    pub fn with_borrowed_workspace(mut self) -> Self {
+        self.borrows_workspace = true;
+        self
+    }
+
+    /// The kernel family asked for.
+    pub fn family(&self) -> Option<&str> {
+        self.family.as_deref()
+    }
+
+    /// The tile asked for, as rows and keys.
+    pub fn tile(&self) -> Option<(usize, usize)> {
+        self.tile
+    }
+
+    /// The number of splits asked for.
+    pub fn splits(&self) -> Option<usize> {
+        self.splits
+    }
+
+    /// The bound on shared memory, in bytes.
+    pub fn shared_memory(&self) -> Option<usize> {
+        self.shared_memory
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        if self.splits == Some(0) {
+            return Err(Error::option("splits", "it is 0; 1 means no splitting"));
+        }
+        if self.tile.is_some_and(|(rows, keys)| rows == 0 || keys == 0) {
+            return Err(Error::option("tile", "it needs at least one row and one key"));
+        }
+        limits::check("the number of splits", self.splits.unwrap_or(1), limits::MAX_SPLITS)
+    }
+
+    /// The first hint that `choice` does not follow.
+    pub(crate) fn ignored_by(&self, choice: &Choice) -> Option<String> {
+        let asked = if let Some(family) = self.family().filter(|&name| name != choice.family) {
+            format!("family `{family}`")
+        } else if let Some((rows, keys)) = self.tile.filter(|&tile| Some(tile) != choice.tile) {
+            format!("a tile of {rows} x {keys}")
+        } else if let Some(splits) = self.splits.filter(|&splits| splits != choice.splits) {
+            format!("{splits} splits")
+        } else {
+            let bytes = self.shared_memory.filter(|&bytes| bytes < choice.shared_memory)?;
+            format!("{bytes} bytes of shared memory at most, not {}", choice.shared_memory)
+        };
+        Some(format!("they ask for {asked}, but it offers {choice}"))
+    }
+}
+
+/// The kernel that a plan picked, and why.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Choice {
+    family: &'static str,
+    reason: String,
+    tile: Option<(usize, usize)>,
+    splits: usize,
+    shared_memory: usize,
+}
+
+impl Choice {
+    /// An untiled, unsplit kernel of this family.
+    pub fn new(family: &'static str, reason: impl Into<String>) -> Self {
+        Self { family, reason: reason.into(), tile: None, splits: 1, shared_memory: 0 }
+    }
+
+    /// Records the tile's query rows and keys.
+    pub fn with_tile(mut self, rows: usize, keys: usize) -> Self {
+        self.tile = Some((rows, keys));
+        self
+    }
+
+    /// Records the most parts that any row's keys are cut into.
+    pub fn with_splits(mut self, splits: usize) -> Self {
+        self.splits = splits;
+        self
+    }
+
+    /// Records the bytes of shared memory for one block of threads.
+    pub fn with_shared_memory(mut self, bytes: usize) -> Self {
+        self.shared_memory = bytes;
+        self
+    }
+
+    /// The kernel family.
+    pub fn family(&self) -> &'static str {
+        self.family
+    }
+
+    /// Why this family, in words for a person.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+
+    /// The tile's query rows and keys.
+    pub fn tile(&self) -> Option<(usize, usize)> {
+        self.tile
+    }
+
+    /// The most parts that any row's keys are cut into.
+    pub fn splits(&self) -> usize {
+        self.splits
+    }
+
+    /// Bytes of shared memory for one block of threads; 0 off a GPU.
+    pub fn shared_memory(&self) -> usize {
+        self.shared_memory
+    }
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.family)?;
+        if let Some((rows, keys)) = self.tile {
+            write!(f, ", {rows} x {keys} tiles")?;
+        }
+        if self.splits > 1 {
+            write!(f, ", {} splits", self.splits)?;
+        }
+        write!(f, " ({})", self.reason)
+    }
+}

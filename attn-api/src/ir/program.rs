@@ -1,0 +1,195 @@
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Coord, Node, NodeId, Op, Scalar, Type};
+use crate::expr::SlotUse;
+use crate::limits::MAX_OPERATIONS;
+use crate::{Coverage, Region, SparseMask};
+
+/// The contents of a [`Table`](crate::expr::Table).
+#[derive(Clone, Debug)]
+pub struct TableData {
+    ty: Type,
+    words: Arc<[u32]>,
+}
+
+impl TableData {
+    pub(crate) fn new(ty: Type, words: Arc<[u32]>) -> Self {
+        Self { ty, words }
+    }
+
+    /// The type of the entries.
+    pub fn ty(&self) -> Type {
+        self.ty
+    }
+
+    /// The entries, as [`Scalar::to_bits`] gives them.
+    pub fn words(&self) -> &[u32] {
+        &self.words
+    }
+
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.words, &other.words)
+    }
+}
+
+impl PartialEq for TableData {
+    fn eq(&self, other: &Self) -> bool {
+        self.is_same(other) || (self.ty == other.ty && self.words == other.words)
+    }
+}
+
+/// What a node's value changes with, inside one sequence and one key and value head.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Varies {
+    /// Nothing.
+    Never,
+    /// The query row or the query head.
+    ByRow,
+    /// The key.
+    ByKey,
+    /// Both, or the score.
+    ByScore,
+}
+
+impl Varies {
+    fn join(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Never, either) | (either, Self::Never) => either,
+            _ if self == other => self,
+            _ => Self::ByScore,
+        }
+    }
+}
+
+/// A traced mask or score change. Its [`nodes`](Self::nodes) alone decide the kernel.
+#[derive(Clone, Default)]
+pub struct Program {
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) parameters: Vec<Scalar>,
+    pub(crate) tables: Vec<TableData>,
+    /// What `Op::Load` indexes, until a problem binds the program to its tensors.
+    pub(crate) slots: Vec<SlotUse>,
+    pub(crate) shortcuts: Vec<(NodeId, Arc<dyn SparseMask>)>,
+    /// The lengths of the tables that must have one entry for each head.
+    pub(crate) head_counts: Vec<usize>,
+    /// Operations past the limit. A program that has any is refused, never run.
+    pub(crate) dropped: usize,
+}
+
+impl Program {
+    /// The steps, in order. There is at least one, and the last is the result.
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    /// The values of the run-time parameters.
+    pub fn parameters(&self) -> &[Scalar] {
+        &self.parameters
+    }
+
+    /// The tables.
+    pub fn tables(&self) -> &[TableData] {
+        &self.tables
+    }
+
+    /// Whether any node reads this coordinate.
+    pub fn reads(&self, coord: Coord) -> bool {
+        self.nodes.iter().any(|node| node.op == Op::Coord(coord))
+    }
+
+    /// Whether any node reads a tensor, whose contents a plan cannot know.
+    pub fn reads_tensors(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node.op, Op::Load { .. }))
+    }
+
+    /// What each node varies with, so that a kernel can compute it no more often than that.
+    pub fn variation(&self) -> Vec<Varies> {
+        let mut all: Vec<Varies> = Vec::with_capacity(self.nodes.len());
+        for node in &self.nodes {
+            all.push(match node.op {
+                Op::Score => Varies::ByScore,
+                Op::Coord(Coord::Head | Coord::Q | Coord::Row) => Varies::ByRow,
+                Op::Coord(Coord::Kv) => Varies::ByKey,
+                op => op.inputs().fold(Varies::Never, |sum, input| sum.join(all[input.index()])),
+            });
+        }
+        all
+    }
+
+    /// What [`SparseMask::classify`] says of a region, if this node is some mask's result.
+    pub fn shortcut(&self, node: usize, region: &Region) -> Option<Coverage> {
+        let mut masks = self.shortcuts.iter().filter(|(id, _)| id.index() == node);
+        masks.find_map(|(_, mask)| mask.classify(region))
+    }
+
+    pub(crate) fn push(&mut self, op: Op, ty: Type) -> NodeId {
+        let node = Node { op, ty };
+        let known =
+            if self.dropped > 0 { None } else { self.nodes.iter().position(|&n| n == node) };
+        let index = known.unwrap_or_else(|| {
+            if self.nodes.len() < MAX_OPERATIONS {
+                self.nodes.push(node);
+            } else {
+                self.dropped += 1;
+            }
+            self.nodes.len() - 1
+        });
+        NodeId(index as u16)
+    }
+
+    /// Only what `result` depends on, with `result` last.
+    pub(crate) fn pruned(self, result: NodeId) -> Self {
+        if self.dropped > 0 {
+            return self;
+        }
+        let mut live = vec![false; self.nodes.len()];
+        live[result.index()] = true;
+        for (index, node) in self.nodes.iter().enumerate().rev() {
+            if live[index] {
+                node.op.inputs().for_each(|input| live[input.index()] = true);
+            }
+        }
+
+        let mut kept = Self { head_counts: self.head_counts, ..Self::default() };
+        let mut ids = vec![NodeId(0); self.nodes.len()];
+        let (mut parameters, mut tables, mut slots) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, node) in self.nodes.iter().enumerate().filter(|&(index, _)| live[index]) {
+            let mut op = node.op.map_inputs(|input| ids[input.index()]);
+            match &mut op {
+                Op::Parameter(parameter) => renumber(parameter, &mut parameters),
+                Op::Table { table, .. } => renumber(table, &mut tables),
+                Op::Load { tensor, .. } => renumber(tensor, &mut slots),
+                _ => {}
+            }
+            ids[index] = NodeId(kept.nodes.len() as u16);
+            kept.nodes.push(Node { op, ty: node.ty });
+        }
+        kept.parameters = parameters.into_iter().map(|old| self.parameters[old]).collect();
+        kept.tables = tables.into_iter().map(|old| self.tables[old].clone()).collect();
+        kept.slots = slots.into_iter().map(|old| self.slots[old]).collect();
+        let shortcuts = self.shortcuts.into_iter().filter(|(id, _)| live[id.index()]);
+        kept.shortcuts = shortcuts.map(|(id, mask)| (ids[id.index()], mask)).collect();
+        kept
+    }
+
+    pub(crate) fn result(&self) -> NodeId {
+        NodeId(self.nodes.len() as u16 - 1)
+    }
+}
+
+/// Replaces `index` by its place in `order`, the old indices by first use.
+fn renumber(index: &mut usize, order: &mut Vec<usize>) {
+    *index = order.iter().position(|old| old == index).unwrap_or_else(|| {
+        order.push(*index);
+        order.len() - 1
+    });
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut program = f.debug_struct("Program");
+        program.field("nodes", &self.nodes).field("parameters", &self.parameters);
+        program.finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,41 @@
+//! The problem description, expression language and backend contract of attn-kit.
+//!
+//! An [`Attention`] holds the options, [`Tensors`] holds the data, and an [`AttentionBackend`]
+//! does the work. [`Attention::run`] does it in one call; [`Attention::plan`] prepares a [`Plan`]
+//! that many calls share.
+//!
+//! Masks and score changes are written with the handles in [`expr`]. Backend authors also read
+//! [`backend`] and [`ir`].
+
+mod attention;
+pub mod backend;
+mod dtype;
+mod error;
+pub mod expr;
+mod hints;
+pub mod ir;
+mod layout;
+pub mod limits;
+mod mask;
+mod memory;
+mod plan;
+mod plan_cache;
+pub mod registry;
+mod tensor;
+mod tensors;
+mod view;
+
+pub use attention::Attention;
+pub use backend::{AttentionBackend, Feature, Features};
+pub use dtype::{DType, Element, F8E4M3};
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use hints::{Choice, Hints};
+pub use layout::Layout;
+pub use mask::{CombinedMask, Coverage, Region, SparseMask};
+pub use memory::{Memory, Readback};
+pub use plan::Plan;
+pub use plan_cache::PlanCache;
+pub use tensor::Tensor;
+pub use tensors::Tensors;
+pub use view::{View, ViewMut};

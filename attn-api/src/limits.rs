@@ -1,0 +1,30 @@
+//! The sizes past which a problem is refused.
+//!
+//! Positions are 32-bit inside kernels. These limits keep every sum of a position, an offset and a
+//! window bound in range. Element offsets are 64-bit and have no limit of their own.
+
+use crate::{Error, Result};
+
+/// Positions in one tensor, and the size of a query offset.
+pub const MAX_LENGTH: usize = 1 << 28;
+/// Sequences in one batch.
+pub const MAX_SEQUENCES: usize = 1 << 24;
+/// Query heads.
+pub const MAX_HEADS: usize = 1 << 20;
+/// Query rows over all sequences and heads.
+pub const MAX_ROWS: usize = 1 << 30;
+/// Splits of one row's keys.
+pub const MAX_SPLITS: usize = 1024;
+/// Operations in the whole mask, or in the whole score change.
+pub const MAX_OPERATIONS: usize = 512;
+/// Tensors read by the mask and the score change together.
+pub const MAX_EXPRESSION_TENSORS: usize = 16;
+/// Entries in one table.
+pub const MAX_TABLE_LENGTH: usize = 1 << 28;
+
+pub(crate) fn check(what: &'static str, value: usize, limit: usize) -> Result<()> {
+    if value > limit {
+        return Err(Error::LimitExceeded { what, value, limit });
+    }
+    Ok(())
+}

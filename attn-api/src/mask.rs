@@ -1,0 +1,167 @@
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::Result;
+use crate::backend::{Problem, Sequence};
+use crate::expr::{Bool, Coords};
+
+/// Says which keys each query sees.
+///
+/// [`keep`](Self::keep) is traced once into an expression. Tiles that it hides are never loaded,
+/// and tiles that it keeps whole run no mask code.
+///
+/// ```
+/// use attn_api::SparseMask;
+/// use attn_api::expr::{Bool, Coords};
+///
+/// struct EveryNth(i32);
+///
+/// impl SparseMask for EveryNth {
+///     fn keep<'t>(&self, at: Coords<'t>) -> Bool<'t> {
+///         (at.kv() % self.0).eq(0)
+///     }
+/// }
+/// ```
+pub trait SparseMask: Send + Sync + 'static {
+    /// Whether the query at `at` sees the key at `at`.
+    fn keep<'t>(&self, at: Coords<'t>) -> Bool<'t>;
+
+    /// A shortcut that says what [`keep`](Self::keep) gives over a whole region, and must agree
+    /// with it. With `None`, the expression is evaluated over intervals.
+    fn classify(&self, region: &Region) -> Option<Coverage> {
+        let _ = region;
+        None
+    }
+
+    /// Refuses a problem that this mask was not built for, such as one of other lengths.
+    fn check(&self, problem: &Problem) -> Result<()> {
+        let _ = problem;
+        Ok(())
+    }
+
+    /// Keeps what both masks keep.
+    fn and(self, other: impl SparseMask) -> CombinedMask
+    where
+        Self: Sized,
+    {
+        CombinedMask(Combination::And(Arc::new(self), Arc::new(other)))
+    }
+
+    /// Keeps what either mask keeps.
+    fn or(self, other: impl SparseMask) -> CombinedMask
+    where
+        Self: Sized,
+    {
+        CombinedMask(Combination::Or(Arc::new(self), Arc::new(other)))
+    }
+
+    /// Keeps what this mask hides.
+    fn not(self) -> CombinedMask
+    where
+        Self: Sized,
+    {
+        CombinedMask(Combination::Not(Arc::new(self)))
+    }
+}
+
+impl<M: SparseMask + ?Sized> SparseMask for Arc<M> {
+    fn keep<'t>(&self, at: Coords<'t>) -> Bool<'t> {
+        (**self).keep(at)
+    }
+
+    fn classify(&self, region: &Region) -> Option<Coverage> {
+        (**self).classify(region)
+    }
+
+    fn check(&self, problem: &Problem) -> Result<()> {
+        (**self).check(problem)
+    }
+}
+
+/// The result of [`SparseMask::and`], [`or`](SparseMask::or) or [`not`](SparseMask::not).
+#[derive(Clone)]
+pub struct CombinedMask(Combination);
+
+#[derive(Clone)]
+enum Combination {
+    And(Arc<dyn SparseMask>, Arc<dyn SparseMask>),
+    Or(Arc<dyn SparseMask>, Arc<dyn SparseMask>),
+    Not(Arc<dyn SparseMask>),
+}
+
+impl SparseMask for CombinedMask {
+    fn keep<'t>(&self, at: Coords<'t>) -> Bool<'t> {
+        match &self.0 {
+            Combination::And(a, b) => at.kept_by(a) & at.kept_by(b),
+            Combination::Or(a, b) => at.kept_by(a) | at.kept_by(b),
+            Combination::Not(a) => !at.kept_by(a),
+        }
+    }
+
+    fn check(&self, problem: &Problem) -> Result<()> {
+        match &self.0 {
+            Combination::And(a, b) | Combination::Or(a, b) => {
+                a.check(problem).and_then(|()| b.check(problem))
+            }
+            Combination::Not(a) => a.check(problem),
+        }
+    }
+}
+
+/// How much of a region a mask keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Coverage {
+    /// Nothing.
+    Empty,
+    /// Perhaps some. This is always a safe answer.
+    Partial,
+    /// Everything.
+    Full,
+}
+
+/// A box of scores in one sequence. None of its ranges is empty.
+#[derive(Clone, Debug)]
+pub struct Region {
+    sequence: Sequence,
+    heads: Range<usize>,
+    rows: Range<usize>,
+    keys: Range<usize>,
+}
+
+impl Region {
+    /// The scores of these query heads, rows and keys.
+    pub fn new(
+        sequence: Sequence,
+        heads: Range<usize>,
+        rows: Range<usize>,
+        keys: Range<usize>,
+    ) -> Self {
+        Self { sequence, heads, rows, keys }
+    }
+
+    /// The sequence, whose index is [`Coords::batch`].
+    pub fn sequence(&self) -> &Sequence {
+        &self.sequence
+    }
+
+    /// The values of [`Coords::head`].
+    pub fn heads(&self) -> Range<usize> {
+        self.heads.clone()
+    }
+
+    /// The values of [`Coords::row`].
+    pub fn rows(&self) -> Range<usize> {
+        self.rows.clone()
+    }
+
+    /// The values of [`Coords::q`].
+    pub fn positions(&self) -> Range<i64> {
+        let offset = i64::from(self.sequence.q_offset());
+        self.rows.start as i64 + offset..self.rows.end as i64 + offset
+    }
+
+    /// The values of [`Coords::kv`].
+    pub fn keys(&self) -> Range<usize> {
+        self.keys.clone()
+    }
+}

@@ -1,0 +1,141 @@
+use std::fmt;
+use std::sync::Arc;
+
+use crate::backend::{Call, Prepared, Problem};
+use crate::{
+    Attention, AttentionBackend, Choice, DType, Error, Hints, Result, Tensor, Tensors, View,
+    ViewMut,
+};
+
+impl Attention<View<'_>> {
+    /// Plans and runs in one call. On a GPU the work is enqueued, and reading a result waits for it.
+    pub fn run(&self, backend: &Arc<dyn AttentionBackend>, tensors: Tensors<'_>) -> Result<()> {
+        let call = Call::new(self, tensors)?;
+        let mut hints = Hints::new();
+        hints.borrows_workspace = call.workspace.is_some();
+        Plan::new(backend, &call, &hints)?.launch(call)
+    }
+
+    /// Compiles and schedules the problem, for any number of runs. The tensors are not touched, and
+    /// may be [placeholders](View::placeholder).
+    pub fn plan(&self, backend: &Arc<dyn AttentionBackend>, tensors: Tensors<'_>) -> Result<Plan> {
+        self.plan_with(backend, tensors, &Hints::new())
+    }
+
+    /// [`plan`](Self::plan), following `hints`.
+    pub fn plan_with(
+        &self,
+        backend: &Arc<dyn AttentionBackend>,
+        tensors: Tensors<'_>,
+        hints: &Hints,
+    ) -> Result<Plan> {
+        Plan::new(backend, &Call::new(self, tensors)?, hints)
+    }
+}
+
+/// A compiled and scheduled problem, which the layers of a model can share.
+///
+/// It fixes the shapes, strides, alignments, lengths, masks and tables. From run to run, the
+/// tensors' addresses and contents, the scale and the numbers in a score change are free.
+pub struct Plan {
+    backend: Arc<dyn AttentionBackend>,
+    prepared: Prepared,
+    workspace: Option<Tensor>,
+}
+
+impl Plan {
+    pub(crate) fn new(
+        backend: &Arc<dyn AttentionBackend>,
+        call: &Call<'_>,
+        hints: &Hints,
+    ) -> Result<Self> {
+        hints.validate()?;
+        check_support(&**backend, call)?;
+        let prepared = backend.plan(&call.problem, hints)?;
+        if let Some(reason) = hints.ignored_by(&prepared.choice) {
+            return Err(Error::UnusableHint { backend: backend.name().into(), reason });
+        }
+        let bytes = if hints.borrows_workspace { 0 } else { prepared.workspace_bytes };
+        let workspace = (bytes > 0).then(|| Tensor::zeros(&**backend, DType::Bool, &[bytes]));
+        Ok(Self { backend: backend.clone(), prepared, workspace: workspace.transpose()? })
+    }
+
+    /// Runs the problem, or on a GPU enqueues it. Anything that the plan fixes must be as planned.
+    pub fn run(&mut self, attention: &Attention<View<'_>>, tensors: Tensors<'_>) -> Result<()> {
+        self.launch(Call::new(attention, tensors)?)
+    }
+
+    /// The kernel that was picked, and why.
+    pub fn choice(&self) -> &Choice {
+        &self.prepared.choice
+    }
+
+    /// The problem as it was planned.
+    pub fn problem(&self) -> &Problem {
+        &self.prepared.problem
+    }
+
+    /// The scratch memory that a run needs.
+    pub fn workspace_bytes(&self) -> usize {
+        self.prepared.workspace_bytes
+    }
+
+    pub(crate) fn serves(&self, backend: &Arc<dyn AttentionBackend>, call: &Call<'_>) -> bool {
+        Arc::ptr_eq(&self.backend, backend) && call.problem.difference(self.problem()).is_none()
+    }
+
+    pub(crate) fn launch<'a>(&'a mut self, mut call: Call<'a>) -> Result<()> {
+        if let Some((what, tensor)) = call.problem.difference(&self.prepared.problem) {
+            let what = tensor.map_or_else(|| what.into(), |name| format!("the {what} of `{name}`"));
+            return Err(Error::PlanMismatch { what });
+        }
+        if call.workspace.is_none() {
+            call.workspace = self.workspace.as_mut().map(Tensor::view_mut);
+        }
+        check_workspace(call.workspace.as_ref(), self.prepared.workspace_bytes)?;
+        if let Some((name, _)) = call.views().find(|(_, view)| view.is_placeholder()) {
+            return Err(Error::tensor(name, "a placeholder can be planned for, but not run on"));
+        }
+        check_reach(&*self.backend, &call)?;
+        self.prepared.kernel.run(call)
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Plan({}: {})", self.backend.name(), self.choice())
+    }
+}
+
+pub(crate) fn check_support(backend: &dyn AttentionBackend, call: &Call<'_>) -> Result<()> {
+    match backend.features().lacking(&call.problem) {
+        Some(what) => Err(Error::Unsupported { backend: backend.name().into(), what }),
+        None => check_reach(backend, call),
+    }
+}
+
+fn check_reach(backend: &dyn AttentionBackend, call: &Call<'_>) -> Result<()> {
+    match call.views().find(|(_, view)| !view.is_placeholder() && !backend.reaches(view)) {
+        Some((tensor, _)) => Err(Error::WrongDevice { tensor, backend: backend.name().into() }),
+        None => Ok(()),
+    }
+}
+
+fn check_workspace(workspace: Option<&ViewMut<'_>>, needed: usize) -> Result<()> {
+    let mut bytes = 0;
+    if let Some(workspace) = workspace {
+        let layout = workspace.layout();
+        if layout.strides() != [1] || workspace.as_view().alignment() < 16 {
+            let reason = "it must have one axis with no gaps, and be aligned to 16 bytes";
+            return Err(Error::tensor("workspace", reason));
+        }
+        bytes = layout.len() * layout.dtype().size();
+    }
+    if bytes < needed {
+        return Err(Error::tensor(
+            "workspace",
+            format!("it has {bytes} bytes, but needs {needed}"),
+        ));
+    }
+    Ok(())
+}

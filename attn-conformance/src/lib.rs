@@ -1,0 +1,1 @@
+//! The f64 reference, conformance suite and case files of attn-kit.

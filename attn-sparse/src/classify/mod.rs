@@ -1,0 +1,98 @@
+//! Decides how much of a region a mask keeps, without visiting its scores.
+
+mod interval;
+mod table_bounds;
+
+use std::ops::Range;
+
+use attn_api::backend::Problem;
+use attn_api::ir::{Coord, Op, Program, Type};
+use attn_api::{Coverage, Region};
+
+use interval::Interval;
+use table_bounds::TableBounds;
+
+/// Classifies regions by evaluating a problem's mask over intervals.
+///
+/// `Empty` and `Full` are always right. `Partial` is the answer wherever intervals cannot tell, as
+/// for a mask that reads a tensor.
+pub struct Classifier<'p> {
+    problem: &'p Problem,
+    tables: Vec<TableBounds<'p>>,
+    values: Vec<Interval>,
+}
+
+impl<'p> Classifier<'p> {
+    /// Takes time and memory in proportion to the mask's tables.
+    pub fn new(problem: &'p Problem) -> Self {
+        let tables = problem.mask().map_or(&[][..], Program::tables);
+        Self { problem, tables: tables.iter().map(TableBounds::new).collect(), values: Vec::new() }
+    }
+
+    /// What the band and the mask program keep together.
+    pub fn classify(&mut self, region: &Region) -> Coverage {
+        let (band, positions, keys) = (self.problem.band(), region.positions(), region.keys());
+        let least = keys.start as i64 - (positions.end - 1);
+        let greatest = keys.end as i64 - 1 - positions.start;
+        let (lower, upper) = (i64::from(band.lower()), i64::from(band.upper()));
+        if least.max(lower) > greatest.min(upper) {
+            return Coverage::Empty;
+        }
+        match self.classify_program(region) {
+            Coverage::Full if least < lower || greatest > upper => Coverage::Partial,
+            coverage => coverage,
+        }
+    }
+
+    /// What the mask program keeps, with no regard to the band.
+    pub(crate) fn classify_program(&mut self, region: &Region) -> Coverage {
+        let Some(program) = self.problem.mask() else { return Coverage::Full };
+        self.values.clear();
+        for (index, node) in program.nodes().iter().enumerate() {
+            let shortcut =
+                if node.ty() == Type::Bool { program.shortcut(index, region) } else { None };
+            let value = match shortcut {
+                Some(coverage) => Interval::from(coverage),
+                None => self.bound(program, node.op(), node.ty(), region),
+            };
+            self.values.push(value);
+        }
+        self.values.last().map_or(Coverage::Partial, Interval::coverage)
+    }
+
+    fn bound(&self, program: &Program, op: Op, ty: Type, region: &Region) -> Interval {
+        let value = |id: attn_api::ir::NodeId| self.values[id.index()];
+        match op {
+            Op::Coord(coord) => self.coordinate(coord, region),
+            Op::Constant(constant) => constant.into(),
+            Op::Parameter(index) => program.parameters()[index].into(),
+            Op::Table { table, index } => self.tables[table].over(value(index)),
+            Op::Unary(op, a) => value(a).unary(op, ty),
+            Op::Binary(op, a, b) => value(a).binary(op, value(b), ty),
+            Op::Select { condition, then, otherwise } => match value(condition).coverage() {
+                Coverage::Full => value(then),
+                Coverage::Empty => value(otherwise),
+                Coverage::Partial => value(then).union(value(otherwise)),
+            },
+            _ => Interval::anything(ty),
+        }
+    }
+
+    fn coordinate(&self, coord: Coord, region: &Region) -> Interval {
+        let (sequence, heads) = (region.sequence(), region.heads());
+        let span = |range: Range<usize>| Interval::ints(range.start as i64, range.end as i64 - 1);
+        let only = |value: usize| span(value..value + 1);
+        let group = self.problem.group_size();
+        match coord {
+            Coord::Batch => only(sequence.index()),
+            Coord::Head => span(heads),
+            Coord::KvHead => span(heads.start / group..heads.end.div_ceil(group)),
+            Coord::Q => Interval::ints(region.positions().start, region.positions().end - 1),
+            Coord::Row => span(region.rows()),
+            Coord::Kv => span(region.keys()),
+            Coord::QLen => only(sequence.q_len()),
+            Coord::KvLen => only(sequence.kv_len()),
+            _ => Interval::anything(Type::I32),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Finds the key tiles that each row tile sees.
+
+use std::ops::Range;
+
+use attn_api::backend::{Problem, Sequence};
+use attn_api::ir::Coord;
+use attn_api::{Coverage, Region, Result};
+
+use super::{TileRun, Tiling, try_push};
+use crate::Classifier;
+
+/// The runs of every row tile, stored once for all the heads and sequences that the mask treats
+/// alike.
+pub(super) struct TileMap {
+    runs: Vec<TileRun>,
+    /// List `n` is `runs[list_ends[n]..list_ends[n + 1]]`.
+    list_ends: Vec<usize>,
+    /// Each sequence's first list.
+    first_lists: Vec<usize>,
+    varies_by_head: bool,
+}
+
+impl TileMap {
+    pub(super) fn new(problem: &Problem, tiling: Tiling) -> Result<Self> {
+        let reads = |coord| problem.mask().is_some_and(|mask| mask.reads(coord));
+        // Tensors are opaque here, so the coordinates that only index them change nothing.
+        let steers = |coord| reads(coord) && steers_classification(problem, coord);
+        let varies_by_head = steers(Coord::Head) || steers(Coord::KvHead);
+        let varies_by_sequence = steers(Coord::Batch) || !problem.is_uniform();
+        let heads_per_list = if varies_by_head { tiling.folded_heads() } else { problem.q_heads() };
+
+        let mut map =
+            Self { runs: Vec::new(), list_ends: vec![0], first_lists: Vec::new(), varies_by_head };
+        let mut classifier = Classifier::new(problem);
+        for sequence in problem.sequences() {
+            if !varies_by_sequence && sequence.index() > 0 {
+                try_push(&mut map.first_lists, 0)?;
+                continue;
+            }
+            try_push(&mut map.first_lists, map.list_ends.len() - 1)?;
+            for head in (0..problem.q_heads()).step_by(heads_per_list) {
+                for row_tile in 0..tiling.row_tiles(&sequence) {
+                    let mut row = RowOfTiles {
+                        classifier: &mut classifier,
+                        sequence,
+                        heads: head..head + heads_per_list,
+                        queries: tiling.queries(&sequence, row_tile),
+                        tile_keys: tiling.keys(),
+                        first_run: map.runs.len(),
+                        runs: &mut map.runs,
+                    };
+                    row.bisect(tiling.band_tiles(problem, &sequence, row_tile))?;
+                    try_push(&mut map.list_ends, map.runs.len())?;
+                }
+            }
+        }
+        Ok(map)
+    }
+
+    /// The indices of the runs of one row tile, whose first query head is `head`.
+    pub(super) fn list(
+        &self,
+        tiling: Tiling,
+        sequence: &Sequence,
+        head: usize,
+        row_tile: usize,
+    ) -> Range<usize> {
+        let head_lists = if self.varies_by_head { head / tiling.folded_heads() } else { 0 };
+        let list =
+            self.first_lists[sequence.index()] + head_lists * tiling.row_tiles(sequence) + row_tile;
+        self.list_ends[list]..self.list_ends[list + 1]
+    }
+
+    pub(super) fn take_runs(&mut self) -> Vec<TileRun> {
+        std::mem::take(&mut self.runs)
+    }
+}
+
+/// Whether anything but a tensor load reads the coordinate.
+fn steers_classification(problem: &Problem, coord: Coord) -> bool {
+    use attn_api::ir::Op;
+    let nodes = problem.mask().map_or(&[][..], |mask| mask.nodes());
+    let mut readers =
+        nodes.iter().map(|node| node.op()).filter(|op| !matches!(op, Op::Load { .. }));
+    readers.any(|op| op.inputs().any(|input| nodes[input.index()].op() == Op::Coord(coord)))
+}
+
+struct RowOfTiles<'a, 'p> {
+    classifier: &'a mut Classifier<'p>,
+    sequence: Sequence,
+    heads: Range<usize>,
+    queries: Range<usize>,
+    tile_keys: usize,
+    first_run: usize,
+    runs: &'a mut Vec<TileRun>,
+}
+
+impl RowOfTiles<'_, '_> {
+    fn bisect(&mut self, tiles: Range<usize>) -> Result<()> {
+        if tiles.is_empty() {
+            return Ok(());
+        }
+        let end = tiles.end.saturating_mul(self.tile_keys).min(self.sequence.kv_len());
+        let keys = tiles.start * self.tile_keys..end;
+        let region = Region::new(self.sequence, self.heads.clone(), self.queries.clone(), keys);
+        match self.classifier.classify_program(&region) {
+            Coverage::Empty => Ok(()),
+            Coverage::Partial if tiles.len() > 1 => {
+                let middle = tiles.start + tiles.len() / 2;
+                self.bisect(tiles.start..middle)?;
+                self.bisect(middle..tiles.end)
+            }
+            coverage => self.append(TileRun::new(tiles, coverage == Coverage::Partial)),
+        }
+    }
+
+    fn append(&mut self, run: TileRun) -> Result<()> {
+        match self.runs[self.first_run..].last_mut() {
+            Some(last) if last.end == run.start && last.is_masked == run.is_masked => {
+                last.end = run.end;
+                Ok(())
+            }
+            _ => try_push(self.runs, run),
+        }
+    }
+}
