@@ -15,7 +15,8 @@ pub const MAX_HEADS: usize = 1 << 20;
 pub const MAX_ROWS: usize = 1 << 30;
 /// Splits of one row's keys.
 pub const MAX_SPLITS: usize = 1024;
-/// Operations in the whole mask, or in the whole score change.
+/// Operations traced for the whole mask, or for the whole score change, used or not. It also
+/// bounds the number of masks, with each `and`, `or` and `not` as one more.
 pub const MAX_OPERATIONS: usize = 512;
 /// Tensors read by the mask and the score change together.
 pub const MAX_EXPRESSION_TENSORS: usize = 16;

@@ -36,7 +36,8 @@ impl Attention<View<'_>> {
 /// A compiled and scheduled problem, which the layers of a model can share.
 ///
 /// It fixes the shapes, strides, alignments, lengths, masks and tables. From run to run, the
-/// tensors' addresses and contents, the scale and the numbers in a score change are free.
+/// tensors' addresses and contents, the scale and the numbers in a score change are free. A scale
+/// outside 2^-40 to 2^40 counts as a score change, so it does not share a plan with one inside.
 pub struct Plan {
     backend: Arc<dyn AttentionBackend>,
     prepared: Prepared,

@@ -30,8 +30,8 @@ impl PlanCache {
         match plans.iter().position(|plan| plan.serves(backend, &call)) {
             Some(found) => plans.make_contiguous()[..=found].rotate_right(1),
             None => {
-                plans.truncate(self.capacity.get() - 1);
                 plans.push_front(Plan::new(backend, &call, &Hints::new())?);
+                plans.truncate(self.capacity.get());
             }
         }
         plans[0].launch(call)

@@ -1,7 +1,7 @@
 use std::ops::Range;
 
 use super::Sequence;
-use crate::ir::{BinaryOp, Coord, NodeId, Op, Program, Scalar, Type, UnaryOp};
+use crate::ir::{BinaryOp, Coord, Node, NodeId, Op, Program, Scalar, Type, UnaryOp};
 use crate::limits::MAX_LENGTH;
 
 /// The keys with `lower <= j - p <= upper`: every causal and window mask, in closed form.
@@ -51,9 +51,6 @@ impl Band {
     /// Takes over the parts of a mask that only bound `j - p`, so that a user's own causal or
     /// window expression runs as the built-in one does. Gives back the rest, if there is any.
     pub(crate) fn absorb(&mut self, mut mask: Program) -> Option<Program> {
-        if mask.dropped > 0 {
-            return Some(mask);
-        }
         let forms = linear_forms(&mask);
         let mut rests = vec![None; mask.nodes.len()];
         let result = mask.result();
@@ -75,8 +72,12 @@ impl Band {
         let rest = match mask.nodes[id.index()].op {
             Op::Binary(BinaryOp::And, a, b) => {
                 match [a, b].map(|part| self.absorb_conjunct(mask, part, forms, rests)) {
+                    [Some(left), Some(right)] if (left, right) == (a, b) => Some(id),
                     [Some(a), Some(b)] => {
-                        Some(mask.push(Op::Binary(BinaryOp::And, a, b), Type::Bool))
+                        // Free of the size limit, since the node that it replaces is pruned later.
+                        mask.nodes
+                            .push(Node { op: Op::Binary(BinaryOp::And, a, b), ty: Type::Bool });
+                        Some(mask.result())
                     }
                     [a, b] => a.or(b),
                 }
@@ -142,7 +143,8 @@ impl Linear {
     }
 
     fn cannot_wrap(&self) -> bool {
-        self.q.abs() <= 1 && self.kv.abs() <= 1 && self.constant.abs() <= Band::FAR.into()
+        let room = if (self.q, self.kv) == (0, 0) { i32::MAX } else { Band::FAR };
+        self.q.abs() <= 1 && self.kv.abs() <= 1 && self.constant.abs() <= room.into()
     }
 }
 

@@ -21,6 +21,10 @@ pub trait AttentionBackend: Send + Sync {
     /// Picks and compiles a kernel, and schedules its work.
     ///
     /// A backend may leave hints unread: a [`Choice`] that goes against them is refused for it.
+    ///
+    /// Safe code can call this method directly, as a backend that wraps another does, and so skip
+    /// the checks of [`features`](Self::features) and [`reaches`](Self::reaches). Unsafe code may
+    /// rely on what [`Problem`] and [`Call`] say of shapes and bounds, but checks those two itself.
     fn plan(&self, problem: &Problem, hints: &Hints) -> Result<Prepared>;
 
     /// The kernel families that [`Hints::with_family`] can force on this device.
@@ -88,7 +92,8 @@ impl Prepared {
 
     /// Asks for [`Call::workspace`] to hold at least this many bytes.
     pub fn with_workspace(mut self, bytes: usize) -> Self {
-        self.workspace_bytes = bytes;
+        // Never lowered: a backend that wraps another could starve the inner kernel.
+        self.workspace_bytes = self.workspace_bytes.max(bytes);
         self
     }
 }

@@ -43,6 +43,7 @@ pub(super) fn score<T>(
         let hidden = |bias| score.when(F32::ne(bias, at.constant(f32::NEG_INFINITY)), bias);
         bias.map_or(score, hidden).id()
     });
+    program.check_size()?;
     Ok((if folds_scale { scale } else { 1.0 }, Some(program)))
 }
 
@@ -60,7 +61,7 @@ fn check_score_options<T>(attention: &Attention<T>, heads: usize) -> Result<()> 
     if slopes.len() != heads {
         return Err(Error::option("alibi", format!("{} slopes for {heads} heads", slopes.len())));
     }
-    match slopes.values().find(|slope| !slope.is_finite()) {
+    match slopes.values().iter().find(|slope| !slope.is_finite()) {
         Some(slope) => Err(Error::option("alibi", format!("a slope of {slope} is not finite"))),
         None => Ok(()),
     }
@@ -79,17 +80,20 @@ pub(super) fn mask<T>(attention: &Attention<T>) -> Result<(Band, Option<Program>
         band.drop_upper(window_bound("window_right", right)?);
     }
 
-    let tensors = [SlotId::Mask, SlotId::KeyPadding].into_iter();
-    let mut tensors = tensors.filter(|&id| attention.bound(id).is_some()).peekable();
-    if options.masks.is_empty() && tensors.peek().is_none() {
+    let slot = |id| attention.bound(id).map(|_| Slot::<bool>::with_id(id));
+    let (dense, padding) = (slot(SlotId::Mask), slot(SlotId::KeyPadding));
+    if options.masks.is_empty() && dense.is_none() && padding.is_none() {
         return Ok((band, None));
     }
     let program = Trace::record(|at| {
-        let by_tensors = tensors.map(|id| Slot::<bool>::with_id(id).for_score(at));
-        let parts = options.masks.iter().map(|mask| at.kept_by(mask)).chain(by_tensors);
+        let parts = options.masks.iter().map(|mask| at.kept_by(mask));
+        let parts = parts.chain(dense.map(|slot| slot.for_score(at)));
+        let parts = parts.chain(padding.map(|slot| slot.for_key(at)));
         parts.reduce(|a: Bool<'_>, b| a & b).expect("there is at least one mask").id()
     });
+    program.check_size()?;
     let rest = band.absorb(program);
+    rest.as_ref().map_or(Ok(()), Program::check_size)?;
     Ok((band, rest))
 }
 

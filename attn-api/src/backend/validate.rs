@@ -2,7 +2,7 @@
 
 use super::sequences::Sequences;
 use super::{Band, Call, Feature, Operand, Problem, lower};
-use crate::expr::{SlotId, SlotUse};
+use crate::expr::{Fit, SlotId, SlotUse};
 use crate::ir::{Op, Program, Scalar, Type};
 use crate::{Attention, DType, Error, Layout, Result, Tensors, View, limits};
 
@@ -12,6 +12,14 @@ impl Problem {
     /// Checks a description against its tensors, which may be placeholders, with no backend.
     pub fn new(attention: &Attention<View<'_>>, tensors: Tensors<'_>) -> Result<Self> {
         Ok(Call::new(attention, tensors)?.problem)
+    }
+
+    /// As [`new`](Self::new), with the tensors that [`Program::evaluate`] takes.
+    pub fn with_tensors<'a>(
+        attention: &Attention<View<'a>>,
+        tensors: Tensors<'a>,
+    ) -> Result<(Self, Vec<View<'a>>)> {
+        Call::new(attention, tensors).map(|call| (call.problem, call.tensors))
     }
 }
 
@@ -107,7 +115,7 @@ fn expect(name: &'static str, layout: &Layout, dtypes: &[DType], shape: &[usize]
 fn sinks<'a>(attention: &Attention<View<'a>>, heads: usize) -> Result<Option<View<'a>>> {
     let Some(view) = attention.bound(SlotId::Sinks) else { return Ok(None) };
     expect("sinks", &view.layout(), &[DType::F32, DType::F16, DType::BF16], &[heads])?;
-    Ok(Some(view.spread(SlotId::Sinks.places())))
+    Ok(Some(view.spread(&[1])))
 }
 
 fn input_scales<'a>(
@@ -124,22 +132,24 @@ fn input_scales<'a>(
     }
     let checked = |id: SlotId, view: &View<'a>, heads| {
         expect(id.name(), &view.layout(), &[DType::F32], view.layout().shape())?;
-        broadcast(id, view, [sequences.len(), heads, 1, 1], [false; 4])
+        broadcast(id, view, &[0, 1], [sequences.len(), heads, 1, 1], [false; 4])
     };
     let [q_id, k_id, v_id] = ids;
     Ok(Some([checked(q_id, q, q_heads)?, checked(k_id, k, kv_heads)?, checked(v_id, v, kv_heads)?]))
 }
 
-/// Spreads a tensor over four axes, each of size 1, `full`, or more where it `may_exceed`.
+/// Spreads a tensor's axes to `places` among four, each of size 1, `full`, or more where it
+/// `may_exceed`.
 fn broadcast<'a>(
     id: SlotId,
     view: &View<'a>,
+    places: &[usize],
     full: [usize; 4],
     may_exceed: [bool; 4],
 ) -> Result<View<'a>> {
     let layout = view.layout();
-    if layout.shape().len() <= id.places().len() {
-        let spread = view.spread(id.places());
+    if layout.shape().len() <= places.len() {
+        let spread = view.spread(places);
         let shape = spread.layout().padded_shape();
         let fits =
             |a: usize| shape[a] == 1 || shape[a] == full[a] || may_exceed[a] && shape[a] > full[a];
@@ -147,7 +157,7 @@ fn broadcast<'a>(
             return Ok(spread);
         }
     }
-    let target: Vec<usize> = id.places().iter().map(|&axis| full[axis]).collect();
+    let target: Vec<usize> = places.iter().map(|&axis| full[axis]).collect();
     let reason = format!("its shape {:?} does not broadcast to {target:?}", layout.shape());
     Err(Error::tensor(id.name(), reason))
 }
@@ -156,20 +166,12 @@ fn broadcast<'a>(
 struct Binder<'s, 'a> {
     attention: &'s Attention<View<'a>>,
     used: Vec<SlotId>,
-    views: Vec<(SlotId, View<'a>)>,
+    /// By slot, and by whether it is read for keys, which puts its axes elsewhere.
+    views: Vec<((SlotId, bool), View<'a>)>,
 }
 
 impl<'a> Binder<'_, 'a> {
     fn bind(&mut self, mut program: Program, problem: &Problem) -> Result<Program> {
-        let operations = program.nodes.len() + program.dropped;
-        limits::check(
-            "the number of operations in an expression",
-            operations,
-            limits::MAX_OPERATIONS,
-        )?;
-        for table in program.tables() {
-            limits::check("the length of a table", table.words().len(), limits::MAX_TABLE_LENGTH)?;
-        }
         let heads = problem.q_heads();
         if let Some(count) = program.head_counts.iter().find(|&&count| count != heads) {
             return Err(Error::option(
@@ -199,9 +201,10 @@ impl<'a> Binder<'_, 'a> {
         if view.layout().is_empty() {
             return Ok(None);
         }
-        let known = self.views.iter().position(|&(id, _)| id == slot.id);
+        let source = (slot.id, slot.fit == Fit::Keys);
+        let known = self.views.iter().position(|&(known, _)| known == source);
         Ok(known.or_else(|| {
-            self.views.push((slot.id, view));
+            self.views.push((source, view));
             Some(self.views.len() - 1)
         }))
     }
@@ -220,14 +223,20 @@ impl<'a> Binder<'_, 'a> {
             };
             return Err(Error::tensor(name, format!("it is {dtype}, but must be {advice}")));
         }
-        if !slot.per_score {
-            if layout.shape().len() > slot.rank {
-                let (shape, rank) = (layout.shape(), slot.rank);
+        let places = match slot.fit {
+            Fit::Rank(rank) if layout.shape().len() > rank => {
+                let shape = layout.shape();
                 let reason = format!("its shape is {shape:?}, but it is read with {rank} indices");
                 return Err(Error::tensor(name, reason));
             }
-            return Ok(view.spread(ALL_AXES));
-        }
+            Fit::Rank(_) => return Ok(view.spread(ALL_AXES)),
+            Fit::Exact { rank, shape } => {
+                expect(name, &layout, &[dtype], &shape[..rank])?;
+                return Ok(view.spread(ALL_AXES));
+            }
+            Fit::Scores => ALL_AXES,
+            Fit::Keys => &[0, 3],
+        };
         let [ragged_queries, ragged_keys] = problem.sequences.ragged();
         let mut full = [
             problem.sequences.len(),
@@ -241,7 +250,7 @@ impl<'a> Binder<'_, 'a> {
         if ragged_keys {
             full[3] = problem.sequences().map(|sequence| sequence.kv_len()).max().unwrap_or(0);
         }
-        broadcast(slot.id, view, full, [false, false, ragged_queries, ragged_keys])
+        broadcast(slot.id, view, places, full, [false, false, ragged_queries, ragged_keys])
     }
 
     fn operands(&self) -> Result<Vec<Operand>> {
@@ -254,6 +263,6 @@ impl<'a> Binder<'_, 'a> {
         }
         let what = "the number of tensors in the expressions";
         limits::check(what, self.views.len(), limits::MAX_EXPRESSION_TENSORS)?;
-        Ok(self.views.iter().map(|(id, view)| Operand::of(id.name(), view)).collect())
+        Ok(self.views.iter().map(|((id, _), view)| Operand::of(id.name(), view)).collect())
     }
 }

@@ -25,6 +25,13 @@ impl<'t> Coords<'t> {
         self.coord(Coord::Head)
     }
 
+    /// The query head, for data that was made for `heads` of them: planning fails unless the
+    /// problem has that many.
+    pub fn head_among(self, heads: usize) -> I32<'t> {
+        self.0.expect_heads(heads);
+        self.head()
+    }
+
     /// The key and value head.
     pub fn kv_head(self) -> I32<'t> {
         self.coord(Coord::KvHead)
@@ -70,8 +77,12 @@ impl<'t> Coords<'t> {
         F32::wrap(self.0, self.0.push(Op::Score, Type::F32))
     }
 
-    /// Traces a mask, and remembers its shortcut for the classifier.
-    pub(crate) fn kept_by(self, mask: &Arc<dyn SparseMask>) -> Bool<'t> {
+    /// What another mask keeps here. Unlike a call of its [`keep`](SparseMask::keep), this lets
+    /// its [`classify`](SparseMask::classify) shortcut reach the classifier.
+    pub fn kept_by(self, mask: &Arc<dyn SparseMask>) -> Bool<'t> {
+        if !self.0.admit_mask() {
+            return self.constant(false);
+        }
         let kept = mask.keep(self);
         self.0.attach_shortcut(kept.id(), mask);
         kept

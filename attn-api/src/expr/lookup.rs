@@ -1,4 +1,5 @@
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::handles::sealed::Handle;
@@ -10,20 +11,24 @@ use crate::ir::{TableData, Type};
 /// A plan copies it to the device. Its contents and length never cause a recompile.
 #[derive(Clone, Debug)]
 pub struct Table<T> {
+    /// An empty table holds one zero, so that it is read as any other is.
     data: TableData,
+    len: usize,
     kind: PhantomData<T>,
 }
 
 impl<T: ValueKind> Table<T> {
     /// Collects the values.
     pub fn new(values: impl IntoIterator<Item = T>) -> Self {
-        let words = values.into_iter().map(|value| value.into_scalar().to_bits()).collect();
-        Self { data: TableData::new(T::TYPE, words), kind: PhantomData }
+        let words: Arc<[u32]> = values.into_iter().map(|v| v.into_scalar().to_bits()).collect();
+        let len = words.len();
+        let words = if len == 0 { Arc::from([0]) } else { words };
+        Self { data: TableData::new(T::TYPE, words), len, kind: PhantomData }
     }
 
     /// The number of values.
     pub fn len(&self) -> usize {
-        self.data.words().len()
+        self.len
     }
 
     /// Whether there are no values. Reading an empty table gives zero.
@@ -39,14 +44,21 @@ impl<T: ValueKind> Table<T> {
 
     /// The query head's value. Planning fails unless there is exactly one for each head.
     pub fn for_head<'t>(&self, at: Coords<'t>) -> T::Handle<'t> {
-        at.0.expect_heads(self.len());
-        self.at(at.head())
+        self.at(at.head_among(self.len))
     }
 }
 
 impl Table<f32> {
-    pub(crate) fn values(&self) -> impl Iterator<Item = f32> {
-        self.data.words().iter().map(|&bits| f32::from_bits(bits))
+    /// The values, on the host.
+    pub fn values(&self) -> &[f32] {
+        bytemuck::cast_slice(&self.data.words()[..self.len])
+    }
+}
+
+impl Table<i32> {
+    /// The values, on the host.
+    pub fn values(&self) -> &[i32] {
+        bytemuck::cast_slice(&self.data.words()[..self.len])
     }
 }
 
@@ -87,25 +99,27 @@ impl SlotId {
             Self::User(_) => "bound to a slot",
         }
     }
-
-    /// Where the tensor's own axes go among `[batch, head, position, feature or key]`.
-    pub(crate) fn places(self) -> &'static [usize] {
-        match self {
-            Self::KeyPadding => &[0, 3],
-            Self::Sinks => &[1],
-            Self::QScale | Self::KScale | Self::VScale => &[0, 1],
-            Self::Bias | Self::Mask | Self::User(_) => &[0, 1, 2, 3],
-        }
-    }
 }
 
-/// How an expression reads a slot, which decides the tensors that fit it.
+/// One way in which an expression reads a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SlotUse {
     pub(crate) id: SlotId,
     pub(crate) ty: Type,
-    pub(crate) rank: usize,
-    pub(crate) per_score: bool,
+    pub(crate) fit: Fit,
+}
+
+/// The shapes of the tensors that may be bound to a slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fit {
+    /// Any with at most this many axes.
+    Rank(usize),
+    /// Only the first `rank` sizes of `shape`.
+    Exact { rank: usize, shape: [usize; 4] },
+    /// Those that broadcast to `[B, Hq, Lq, Lk]`.
+    Scores,
+    /// Those that broadcast to `[B, Lk]`.
+    Keys,
 }
 
 impl<T: ValueKind> Slot<T> {
@@ -122,20 +136,37 @@ impl<T: ValueKind> Slot<T> {
     /// The element at one to four indices, each clamped into its axis. A tensor with fewer axes
     /// broadcasts from the right, and an empty one gives zero.
     pub fn at<'t, const N: usize>(&self, index: [I32<'t>; N]) -> T::Handle<'t> {
-        self.load(index, false)
+        self.load(index, Fit::Rank(N))
+    }
+
+    /// As [`at`](Self::at), but planning fails unless the tensor has exactly this shape.
+    pub fn at_in<'t, const N: usize>(
+        &self,
+        shape: [usize; N],
+        index: [I32<'t>; N],
+    ) -> T::Handle<'t> {
+        let shape = std::array::from_fn(|axis| shape.get(axis).copied().unwrap_or(1));
+        self.load(index, Fit::Exact { rank: N, shape })
     }
 
     /// This score's element. Planning fails unless the tensor broadcasts to `[B, Hq, Lq, Lk]`.
     pub fn for_score<'t>(&self, at: Coords<'t>) -> T::Handle<'t> {
-        self.load([at.batch(), at.head(), at.row(), at.kv()], true)
+        self.load([at.batch(), at.head(), at.row(), at.kv()], Fit::Scores)
     }
 
-    fn load<'t, const N: usize>(&self, index: [I32<'t>; N], per_score: bool) -> T::Handle<'t> {
+    /// This key's element. Planning fails unless the tensor broadcasts to `[B, Lk]`.
+    pub fn for_key<'t>(&self, at: Coords<'t>) -> T::Handle<'t> {
+        // No index names the head or the row, so kernels read it once for each key.
+        let zero = at.constant(0);
+        self.load([at.batch(), zero, zero, at.kv()], Fit::Keys)
+    }
+
+    fn load<'t, const N: usize>(&self, index: [I32<'t>; N], fit: Fit) -> T::Handle<'t> {
         const { assert!(N >= 1 && N <= 4, "a tensor takes one to four indices") };
         let recorder = index[0].recorder();
         // Missing axes have size 1, so any index will do for them.
         let index = std::array::from_fn(|axis| index[(axis + N).saturating_sub(4)].id());
-        let slot = SlotUse { id: self.id, ty: T::TYPE, rank: N, per_score };
+        let slot = SlotUse { id: self.id, ty: T::TYPE, fit };
         Handle::wrap(recorder, recorder.load(slot, index))
     }
 }

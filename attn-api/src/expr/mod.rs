@@ -25,6 +25,6 @@ mod trace;
 pub use coords::Coords;
 pub(crate) use handles::sealed::Handle;
 pub use handles::{Bool, F32, I32, Value, ValueKind};
+pub(crate) use lookup::{Fit, SlotId, SlotUse};
 pub use lookup::{Slot, Table};
-pub(crate) use lookup::{SlotId, SlotUse};
 pub(crate) use trace::Trace;

@@ -42,9 +42,6 @@ impl Recorder<'_> {
     }
 
     pub(crate) fn table(self, data: &TableData, index: NodeId) -> NodeId {
-        if data.words().is_empty() {
-            return self.push(Op::Constant(Scalar::zero(data.ty())), data.ty());
-        }
         let table = self.edit(|program| {
             let known = program.tables.iter().position(|table| table.is_same(data));
             known.unwrap_or_else(|| append(&mut program.tables, data.clone()))
@@ -61,7 +58,20 @@ impl Recorder<'_> {
     }
 
     pub(crate) fn expect_heads(self, heads: usize) {
-        self.edit(|program| append(&mut program.head_counts, heads));
+        self.edit(|program| {
+            if !program.head_counts.contains(&heads) {
+                append(&mut program.head_counts, heads);
+            }
+        });
+    }
+
+    /// False past the limit. Masks that share their parts can take exponential time to trace
+    /// while they add few operations, and a long chain of them would overflow the stack.
+    pub(crate) fn admit_mask(self) -> bool {
+        self.edit(|program| {
+            program.masks += 1;
+            program.masks <= MAX_OPERATIONS
+        })
     }
 
     pub(crate) fn attach_shortcut(self, node: NodeId, mask: &Arc<dyn SparseMask>) {

@@ -3,8 +3,8 @@ use std::sync::Arc;
 
 use super::{Coord, Node, NodeId, Op, Scalar, Type};
 use crate::expr::SlotUse;
-use crate::limits::MAX_OPERATIONS;
-use crate::{Coverage, Region, SparseMask};
+use crate::limits::{self, MAX_OPERATIONS, MAX_TABLE_LENGTH};
+use crate::{Coverage, Region, Result, SparseMask};
 
 /// The contents of a [`Table`](crate::expr::Table).
 #[derive(Clone, Debug)]
@@ -75,6 +75,8 @@ pub struct Program {
     pub(crate) head_counts: Vec<usize>,
     /// Operations past the limit. A program that has any is refused, never run.
     pub(crate) dropped: usize,
+    /// The masks traced, their combinations included.
+    pub(crate) masks: usize,
 }
 
 impl Program {
@@ -119,8 +121,17 @@ impl Program {
 
     /// What [`SparseMask::classify`] says of a region, if this node is some mask's result.
     pub fn shortcut(&self, node: usize, region: &Region) -> Option<Coverage> {
-        let mut masks = self.shortcuts.iter().filter(|(id, _)| id.index() == node);
-        masks.find_map(|(_, mask)| mask.classify(region))
+        let masks = self.shortcuts.iter().filter(|(id, _)| id.index() == node);
+        let answers = masks.filter_map(|(_, mask)| mask.classify(region));
+        answers.min_by_key(|&coverage| coverage == Coverage::Partial)
+    }
+
+    pub(crate) fn check_size(&self) -> Result<()> {
+        let operations = self.nodes.len() + self.dropped;
+        limits::check("the number of operations in an expression", operations, MAX_OPERATIONS)?;
+        limits::check("the number of masks and their combinations", self.masks, MAX_OPERATIONS)?;
+        let longest = self.tables.iter().map(|table| table.words.len()).max();
+        limits::check("the length of a table", longest.unwrap_or(0), MAX_TABLE_LENGTH)
     }
 
     pub(crate) fn push(&mut self, op: Op, ty: Type) -> NodeId {
@@ -151,7 +162,7 @@ impl Program {
             }
         }
 
-        let mut kept = Self { head_counts: self.head_counts, ..Self::default() };
+        let mut kept = Self { head_counts: self.head_counts, masks: self.masks, ..Self::default() };
         let mut ids = vec![NodeId(0); self.nodes.len()];
         let (mut parameters, mut tables, mut slots) = (Vec::new(), Vec::new(), Vec::new());
         for (index, node) in self.nodes.iter().enumerate().filter(|&(index, _)| live[index]) {

@@ -20,17 +20,22 @@ pub struct Classifier<'p> {
     problem: &'p Problem,
     tables: Vec<TableBounds<'p>>,
     values: Vec<Interval>,
+    took_shortcut: bool,
 }
 
 impl<'p> Classifier<'p> {
     /// Takes time and memory in proportion to the mask's tables.
     pub fn new(problem: &'p Problem) -> Self {
         let tables = problem.mask().map_or(&[][..], Program::tables);
-        Self { problem, tables: tables.iter().map(TableBounds::new).collect(), values: Vec::new() }
+        let tables = tables.iter().map(TableBounds::new).collect();
+        Self { problem, tables, values: Vec::new(), took_shortcut: false }
     }
 
-    /// What the band and the mask program keep together.
+    /// What the band and the mask program keep together. A region with no scores is `Empty`.
     pub fn classify(&mut self, region: &Region) -> Coverage {
+        if region.heads().is_empty() || region.rows().is_empty() || region.keys().is_empty() {
+            return Coverage::Empty;
+        }
         let (band, positions, keys) = (self.problem.band(), region.positions(), region.keys());
         let least = keys.start as i64 - (positions.end - 1);
         let greatest = keys.end as i64 - 1 - positions.start;
@@ -49,15 +54,22 @@ impl<'p> Classifier<'p> {
         let Some(program) = self.problem.mask() else { return Coverage::Full };
         self.values.clear();
         for (index, node) in program.nodes().iter().enumerate() {
-            let shortcut =
-                if node.ty() == Type::Bool { program.shortcut(index, region) } else { None };
-            let value = match shortcut {
-                Some(coverage) => Interval::from(coverage),
-                None => self.bound(program, node.op(), node.ty(), region),
-            };
+            let mut value = self.bound(program, node.op(), node.ty(), region);
+            if node.ty() == Type::Bool
+                && value.coverage() == Coverage::Partial
+                && let Some(coverage) = program.shortcut(index, region)
+            {
+                value = coverage.into();
+                self.took_shortcut = true;
+            }
             self.values.push(value);
         }
         self.values.last().map_or(Coverage::Partial, Interval::coverage)
+    }
+
+    /// Whether any answer so far came from a mask's own `classify`.
+    pub(crate) fn took_shortcut(&self) -> bool {
+        self.took_shortcut
     }
 
     fn bound(&self, program: &Program, op: Op, ty: Type, region: &Region) -> Interval {

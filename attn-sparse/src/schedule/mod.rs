@@ -125,6 +125,14 @@ pub struct Schedule {
 impl Schedule {
     /// Lists the items by sequence, then head, then row tile.
     pub fn new(problem: &Problem, tiling: Tiling, splitting: Splitting) -> Result<Self> {
+        let (folded, group) = (tiling.folded_heads(), problem.group_size());
+        if folded != 1 && folded != group {
+            let reason = format!("it folds {folded} heads, but the problem's groups have {group}");
+            return Err(Error::InvalidOption { option: "tiling", reason });
+        }
+        if problem.q().shape().contains(&0) {
+            return Ok(Self { tiling, runs: Vec::new(), items: Vec::new(), merges: Vec::new() });
+        }
         let mut map = TileMap::new(problem, tiling)?;
         let mut schedule =
             Self { tiling, runs: map.take_runs(), items: Vec::new(), merges: Vec::new() };
@@ -189,7 +197,10 @@ impl Schedule {
     /// Orders the items so that workers who take them in turn finish together: longest first,
     /// inside groups of heads whose keys and values fit in `cache_bytes`.
     pub fn balance(&mut self, problem: &Problem, cache_bytes: usize) {
-        let key_bytes = (problem.head_size() + problem.value_size()) * problem.dtype().size();
+        let key_bytes = problem
+            .head_size()
+            .saturating_add(problem.value_size())
+            .saturating_mul(problem.dtype().size());
         let kv_head = |item: &WorkItem| {
             (item.row_tile.sequence(), item.row_tile.head() / problem.group_size())
         };

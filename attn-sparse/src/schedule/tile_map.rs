@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use attn_api::backend::{Problem, Sequence};
-use attn_api::ir::Coord;
+use attn_api::ir::{Coord, Op};
 use attn_api::{Coverage, Region, Result};
 
 use super::{TileRun, Tiling, try_push};
@@ -15,7 +15,7 @@ pub(super) struct TileMap {
     runs: Vec<TileRun>,
     /// List `n` is `runs[list_ends[n]..list_ends[n + 1]]`.
     list_ends: Vec<usize>,
-    /// Each sequence's first list.
+    /// Each sequence's first list. Sequences past its end share those of sequence 0.
     first_lists: Vec<usize>,
     varies_by_head: bool,
 }
@@ -33,11 +33,15 @@ impl TileMap {
             Self { runs: Vec::new(), list_ends: vec![0], first_lists: Vec::new(), varies_by_head };
         let mut classifier = Classifier::new(problem);
         for sequence in problem.sequences() {
-            if !varies_by_sequence && sequence.index() > 0 {
-                try_push(&mut map.first_lists, 0)?;
-                continue;
+            // A shortcut may know what a tensor holds for each sequence.
+            let is_known_apart = classifier.took_shortcut() && reads(Coord::Batch);
+            if !varies_by_sequence && !is_known_apart && sequence.index() > 0 {
+                break;
             }
             try_push(&mut map.first_lists, map.list_ends.len() - 1)?;
+            if sequence.rows() == 0 {
+                continue;
+            }
             for head in (0..problem.q_heads()).step_by(heads_per_list) {
                 for row_tile in 0..tiling.row_tiles(&sequence) {
                     let mut row = RowOfTiles {
@@ -66,8 +70,8 @@ impl TileMap {
         row_tile: usize,
     ) -> Range<usize> {
         let head_lists = if self.varies_by_head { head / tiling.folded_heads() } else { 0 };
-        let list =
-            self.first_lists[sequence.index()] + head_lists * tiling.row_tiles(sequence) + row_tile;
+        let first = self.first_lists.get(sequence.index()).copied().unwrap_or(0);
+        let list = first + head_lists * tiling.row_tiles(sequence) + row_tile;
         self.list_ends[list]..self.list_ends[list + 1]
     }
 
@@ -78,7 +82,6 @@ impl TileMap {
 
 /// Whether anything but a tensor load reads the coordinate.
 fn steers_classification(problem: &Problem, coord: Coord) -> bool {
-    use attn_api::ir::Op;
     let nodes = problem.mask().map_or(&[][..], |mask| mask.nodes());
     let mut readers =
         nodes.iter().map(|node| node.op()).filter(|op| !matches!(op, Op::Load { .. }));

@@ -97,7 +97,7 @@ impl Splitting {
             Self::Always(parts) => parts.min(tiles),
             Self::Balanced { items, min_tiles } => {
                 let share = tiles as u128 * items as u128 / u128::from(total.max(1));
-                (share as usize).min(tiles / min_tiles.max(1))
+                share.min((tiles / min_tiles.max(1)) as u128) as usize
             }
         };
         parts.clamp(1, MAX_SPLITS)

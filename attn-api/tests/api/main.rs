@@ -1,0 +1,10 @@
+//! Tests of attn-api through its public items, in one binary so that it is linked once.
+
+mod band;
+mod expressions;
+mod layouts;
+mod plans;
+mod printing;
+mod registry;
+mod support;
+mod validation;
