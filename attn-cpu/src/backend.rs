@@ -1,0 +1,121 @@
+use std::sync::Arc;
+
+use attn_api::backend::{Prepared, Problem};
+use attn_api::{AttentionBackend, Choice, Error, Feature, Features, Hints, Result};
+
+use crate::kernel::Forward;
+use crate::plan::Plan;
+use crate::simd::{self, Simd};
+
+const NAME: &str = "cpu";
+const MAX_HEAD_SIZE: usize = 512;
+
+attn_api::register_backend!(NAME, 0, || Ok(Arc::new(CpuBackend::new())));
+
+/// Attention on the host's processor. It is registered as `cpu`.
+///
+/// Its kernel families are `avx512`, `avx2` and `neon` where the host has them, `portable`, and
+/// `portable16`, which runs the tiling of `avx512` on any host.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct CpuBackend;
+
+impl CpuBackend {
+    /// The backend. It holds no threads or memory of its own.
+    pub fn new() -> Self {
+        Self
+    }
+}
+
+/// The kernel, compiled for one instruction set.
+trait Family {
+    fn prepare(&self, problem: &Problem, plan: Plan, choice: Choice) -> Prepared;
+}
+
+impl<S: Simd> Family for S {
+    fn prepare(&self, problem: &Problem, plan: Plan, choice: Choice) -> Prepared {
+        let bytes = plan.workspace_bytes;
+        Prepared::new(problem, choice, Forward::new(*self, plan)).with_workspace(bytes)
+    }
+}
+
+/// The families that this host can run, fastest first.
+fn host_families() -> impl Iterator<Item = (&'static str, Box<dyn Family>)> {
+    fn entry(name: &str, simd: Option<impl Simd>) -> Option<(&str, Box<dyn Family>)> {
+        Some((name, Box::new(simd?)))
+    }
+    let all = [
+        #[cfg(target_arch = "x86_64")]
+        entry("avx512", simd::Avx512::detect()),
+        #[cfg(target_arch = "x86_64")]
+        entry("avx2", simd::Avx2::detect()),
+        #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+        entry("neon", simd::Neon::detect()),
+        entry("portable", Some(simd::Portable::<4, 16>)),
+        entry("portable16", Some(simd::Portable::<16, 32>)),
+    ];
+    all.into_iter().flatten()
+}
+
+pub(crate) fn unsupported(what: String) -> Error {
+    Error::Unsupported { backend: NAME.into(), what }
+}
+
+pub(crate) fn unusable_hint(reason: String) -> Error {
+    Error::UnusableHint { backend: NAME.into(), reason }
+}
+
+impl AttentionBackend for CpuBackend {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn device(&self) -> String {
+        let (family, threads) = (self.families()[0], rayon::current_num_threads());
+        let plural = if threads == 1 { "" } else { "s" };
+        format!("{} with {family} kernels, {threads} thread{plural}", std::env::consts::ARCH)
+    }
+
+    fn features(&self) -> Features {
+        let list = [
+            Feature::F32,
+            Feature::F16,
+            Feature::BF16,
+            Feature::F8E4M3,
+            Feature::GroupedHeads,
+            Feature::SequenceLengths,
+            Feature::Ragged,
+            Feature::Band,
+            Feature::MaskExpression,
+            Feature::ScoreExpression,
+            Feature::Sinks,
+            Feature::Lse,
+        ];
+        Features::new(list, MAX_HEAD_SIZE)
+    }
+
+    fn families(&self) -> Vec<&'static str> {
+        host_families().map(|(name, _)| name).collect()
+    }
+
+    fn plan(&self, problem: &Problem, hints: &Hints) -> Result<Prepared> {
+        // This method is public, so the check may not be left to the usual caller.
+        if let Some(what) = self.features().lacking(problem) {
+            return Err(unsupported(what));
+        }
+        let asked = hints.family();
+        let (name, family) = host_families()
+            .find(|&(name, _)| asked.is_none_or(|asked| asked == name))
+            .ok_or_else(|| {
+                let (asked, known) = (asked.unwrap_or_default(), self.families().join(", "));
+                unusable_hint(format!("this host has no family `{asked}`, only {known}"))
+            })?;
+        let reason = if asked.is_some() { "asked for" } else { "the widest vectors of this host" };
+
+        let plan = Plan::new(problem, hints)?;
+        let tiling = plan.schedule.tiling();
+        let splits = hints.splits().unwrap_or_else(|| plan.schedule.most_parts());
+        let choice = Choice::new(name, reason).with_tile(tiling.rows(), tiling.keys());
+        Ok(family.prepare(problem, plan, choice.with_splits(splits)))
+    }
+}

@@ -1,0 +1,52 @@
+//! `exp` and `tanh` with no branches, to a few units in the last place over their whole range.
+
+use std::f32::consts::LOG2_E;
+
+use crate::simd::{Simd, mul_add};
+
+/// `(n, q)` with `exp(x) = 2^n * (1 + q)`. `q` keeps its relative accuracy near 0.
+#[inline(always)]
+fn reduce<S: Simd>(x: f32) -> (i32, f32) {
+    /// Adding it leaves the nearest whole number in the low bits.
+    const ROUNDER: f32 = (3 << 22) as f32;
+    /// `ln 2` in two parts, the first so short that its product with `n` is exact.
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+
+    let rounded = mul_add::<S>(x, LOG2_E, ROUNDER);
+    let n = rounded - ROUNDER;
+    let r = mul_add::<S>(n, -LN_2_LOW, mul_add::<S>(n, -LN_2_HIGH, x));
+    let mut series = 1.0 / 5040.0;
+    for factorial in [720.0, 120.0, 24.0, 6.0, 2.0] {
+        series = mul_add::<S>(series, r, 1.0 / factorial);
+    }
+    (
+        rounded.to_bits().wrapping_sub(ROUNDER.to_bits()).cast_signed(),
+        mul_add::<S>(series, r * r, r),
+    )
+}
+
+#[inline(always)]
+fn power_of_two(n: i32) -> f32 {
+    f32::from_bits(n.wrapping_add(127).cast_unsigned() << 23)
+}
+
+#[inline(always)]
+pub(super) fn exp<S: Simd>(words: &[u32], out: &mut [u32]) {
+    for (out, &word) in out.iter_mut().zip(words) {
+        let (n, q) = reduce::<S>(f32::from_bits(word).clamp(-105.0, 89.0));
+        // In two factors, so that the result overflows and underflows where it should.
+        *out = ((1.0 + q) * power_of_two(n >> 1) * power_of_two(n - (n >> 1))).to_bits();
+    }
+}
+
+#[inline(always)]
+pub(super) fn tanh<S: Simd>(words: &[u32], out: &mut [u32]) {
+    for (out, &word) in out.iter_mut().zip(words) {
+        let x = f32::from_bits(word);
+        let size = if x.abs() > 10.0 { 10.0 } else { x.abs() };
+        let (n, q) = reduce::<S>(size + size);
+        let exp_less_one = mul_add::<S>(power_of_two(n), q, power_of_two(n) - 1.0);
+        *out = (exp_less_one / (exp_less_one + 2.0)).copysign(x).to_bits();
+    }
+}

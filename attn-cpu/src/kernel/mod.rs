@@ -1,0 +1,138 @@
+//! The forward pass.
+//!
+//! A work item is a tile of rows and its key tiles. Scores are held in *lines*: runs of vectors, one
+//! for each *step* along the keys. A few lines make a *panel*, which goes through the products and
+//! the softmax while it is in the level-1 cache. [`Lanes`] says what a vector's lanes are; only the
+//! products differ between its two kinds.
+
+mod dots;
+mod forward;
+mod outer;
+mod results;
+mod softmax;
+
+use std::ops::Range;
+
+use attn_api::Result;
+use attn_api::backend::{Call, Kernel, Problem};
+
+use crate::plan::Plan;
+use crate::simd::Simd;
+use crate::tensor::Input;
+use crate::threads;
+use results::Results;
+pub(crate) use results::partial_len;
+
+/// A tile with no more rows than this puts keys in its lanes.
+pub(crate) const FEW_ROWS: usize = 12;
+
+/// What the lanes of a vector of scores are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lanes {
+    /// A line is `LANES` rows and a step is one key, so the softmax never looks across lanes.
+    Rows,
+    /// A line is one row and a step is `LANES` keys, so a few rows waste no lanes.
+    Keys,
+}
+
+impl Lanes {
+    #[inline(always)]
+    pub(crate) fn rows_per_line<S: Simd>(self) -> usize {
+        if self == Self::Rows { S::LANES } else { 1 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn keys_per_step<S: Simd>(self) -> usize {
+        if self == Self::Keys { S::LANES } else { 1 }
+    }
+
+    /// The steps that hold any of the first `keys` keys.
+    #[inline(always)]
+    pub(crate) fn steps_touching<S: Simd>(self, keys: usize) -> usize {
+        if self == Self::Keys { keys.div_ceil(S::LANES) } else { keys }
+    }
+
+    /// The steps that the first `keys` keys fill.
+    #[inline(always)]
+    fn steps_within<S: Simd>(self, keys: usize) -> usize {
+        if self == Self::Keys { keys / S::LANES } else { keys }
+    }
+}
+
+/// One row of a tile.
+#[derive(Clone)]
+pub(crate) struct Query {
+    pub(crate) head: usize,
+    /// Its index in its sequence.
+    pub(crate) row: usize,
+    /// The keys that the band leaves it.
+    keys: Range<usize>,
+}
+
+/// Lines of vectors, `stride` apart.
+struct Lines<'a, V> {
+    vectors: &'a mut [V],
+    stride: usize,
+}
+
+impl<V> Lines<'_, V> {
+    #[inline(always)]
+    fn line(&mut self, line: usize) -> &mut [V] {
+        &mut self.vectors[line * self.stride..][..self.stride]
+    }
+
+    /// The part from this line and this step on.
+    #[inline(always)]
+    fn from(&mut self, line: usize, step: usize) -> Lines<'_, V> {
+        Lines { vectors: &mut self.vectors[line * self.stride + step..], stride: self.stride }
+    }
+}
+
+/// What every thread of one run shares.
+struct Job<'a> {
+    problem: &'a Problem,
+    plan: &'a Plan,
+    q: Input<'a>,
+    k: Input<'a>,
+    v: Input<'a>,
+    input_scales: Option<[Input<'a>; 3]>,
+    /// What the programs read.
+    tensors: Vec<Input<'a>>,
+    results: Results<'a>,
+}
+
+/// A planned forward pass on one instruction set.
+pub(crate) struct Forward<S> {
+    simd: S,
+    plan: Plan,
+}
+
+impl<S: Simd> Forward<S> {
+    pub(crate) fn new(simd: S, plan: Plan) -> Self {
+        Self { simd, plan }
+    }
+}
+
+impl<S: Simd> Kernel for Forward<S> {
+    fn run(&mut self, mut call: Call<'_>) -> Result<()> {
+        let (simd, plan) = (self.simd, &self.plan);
+        let results = Results::new(&mut call, plan);
+        let (call, problem) = (results.call(), results.call().problem());
+        let scales = call.input_scales().zip(problem.input_scales());
+        let tensors = call.tensors().iter().zip(problem.tensors());
+        let job = Job {
+            problem,
+            plan,
+            q: Input::new(call.q(), problem.q()),
+            k: Input::new(call.k(), problem.k()),
+            v: Input::new(call.v(), problem.v()),
+            input_scales: scales
+                .map(|(views, operands)| [0, 1, 2].map(|i| Input::new(views[i], &operands[i]))),
+            tensors: tensors.map(|(&view, operand)| Input::new(view, operand)).collect(),
+            results,
+        };
+        let items = plan.schedule.items().len();
+        threads::share(items, plan.threads, &|queue| forward::work(simd, &job, queue));
+        Ok(())
+    }
+}

@@ -1,0 +1,95 @@
+//! Picks tiles and splits. Nothing here looks at the thread count, so results cannot depend on it.
+
+use attn_api::backend::Problem;
+use attn_api::ir::Coord;
+use attn_api::{Error, Hints, Result};
+use attn_sparse::schedule::{Schedule, Splitting, Tiling};
+
+use crate::backend::unusable_hint;
+use crate::interpret::Compiled;
+use crate::kernel::{self, FEW_ROWS};
+
+/// The most rows, and the most keys, in a tile that a hint asks for.
+const MAX_TILE: usize = 1024;
+/// Work items enough to keep a large machine busy.
+const ITEMS: usize = 128;
+/// The keys and values of heads that run side by side should fit in the last-level cache.
+const SHARED_CACHE_BYTES: usize = 8 << 20;
+/// Multiplications that take about as long as waking a thread does.
+const WORK_PER_THREAD: u64 = 1 << 20;
+
+/// All that is decided before a run, whatever the instruction set.
+pub(crate) struct Plan {
+    pub(crate) schedule: Schedule,
+    pub(crate) score: Option<Compiled>,
+    pub(crate) mask: Option<Compiled>,
+    /// The most rows that any tile has in use.
+    pub(crate) rows: usize,
+    /// The most threads that the work can repay.
+    pub(crate) threads: usize,
+    pub(crate) workspace_bytes: usize,
+}
+
+impl Plan {
+    pub(crate) fn new(problem: &Problem, hints: &Hints) -> Result<Self> {
+        let score = problem.score().map(Compiled::new).transpose()?;
+        let mask = problem.mask().map(Compiled::new).transpose()?;
+
+        let distinct = if problem.is_uniform() { 1 } else { usize::MAX };
+        let (queries, keys) = problem.sequences().take(distinct).fold((0, 0), |most, sequence| {
+            (sequence.q_len().max(most.0), sequence.kv_len().max(most.1))
+        });
+        let tiling = tiling(problem, hints, queries, keys)?;
+        let rows = tiling.rows().min(queries.saturating_mul(tiling.folded_heads()));
+
+        let min_keys = if rows <= FEW_ROWS { 256 } else { 1024 };
+        let balanced = Splitting::Balanced { items: ITEMS, min_tiles: min_keys / tiling.keys() };
+        let splitting = hints.splits().map_or(balanced, Splitting::Always);
+        let mut schedule = Schedule::new(problem, tiling, splitting)?;
+        schedule.balance(problem, SHARED_CACHE_BYTES);
+
+        // Reading a key costs about as much as multiplying it by eight rows.
+        let features = problem.head_size() + problem.value_size();
+        let tile_work = (rows + 8) * tiling.keys().min(keys) * features;
+        let threads = schedule.tiles().saturating_mul(tile_work as u64) / WORK_PER_THREAD;
+        let threads = threads.min(schedule.items().len() as u64).max(1) as usize;
+
+        let slot_bytes = rows * kernel::partial_len(problem) * size_of::<f32>();
+        let workspace_bytes = schedule.partials().checked_mul(slot_bytes);
+        let workspace_bytes = workspace_bytes.ok_or(Error::OutOfMemory { bytes: usize::MAX })?;
+        Ok(Self { schedule, score, mask, rows, threads, workspace_bytes })
+    }
+}
+
+fn tiling(problem: &Problem, hints: &Hints, queries: usize, keys: usize) -> Result<Tiling> {
+    let (tile_rows, tile_keys) = match hints.tile() {
+        Some((rows, keys)) if rows.max(keys) > MAX_TILE => {
+            let reason = format!("a tile of {rows} x {keys} is past {MAX_TILE} x {MAX_TILE}");
+            return Err(unusable_hint(reason));
+        }
+        Some(tile) => tile,
+        None => {
+            let (tile_rows, tile_keys) = cache_sized_tile(problem);
+            // Splits are whole tiles, so there must be enough of them.
+            let most_keys = hints.splits().filter(|&splits| splits > 1).map(|splits| keys / splits);
+            (tile_rows, most_keys.map_or(tile_keys, |most| most.clamp(1, tile_keys)))
+        }
+    };
+    // Folding shares each key among a group's heads, but a tile then holds what any of them sees.
+    let differs_by_head = problem.mask().is_some_and(|mask| mask.reads(Coord::Head));
+    Ok(if differs_by_head && queries >= tile_rows {
+        Tiling::new(tile_rows, tile_keys)
+    } else {
+        Tiling::folded(tile_rows, tile_keys, problem)
+    })
+}
+
+/// Rows and keys whose queries, outputs, keys and values fit in 512 KiB of level-2 cache. The rows
+/// are whole panels for every vector width.
+fn cache_sized_tile(problem: &Problem) -> (usize, usize) {
+    match problem.head_size() + problem.value_size() {
+        ..=256 => (192, 128),
+        257..=512 => (96, 64),
+        _ => (48, 64),
+    }
+}

@@ -1,0 +1,38 @@
+//! Each thread's working memory. It is kept between calls, so a warm call touches no fresh pages.
+
+use std::cell::Cell;
+
+use bytemuck::{Pod, Zeroable};
+
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct CacheLine([f32; 16]);
+
+// SAFETY: it is 64 bytes of floats, with no padding.
+unsafe impl Zeroable for CacheLine {}
+// SAFETY: as above.
+unsafe impl Pod for CacheLine {}
+
+thread_local! {
+    static MEMORY: Cell<Vec<CacheLine>> = const { Cell::new(Vec::new()) };
+}
+
+/// Lends `work` buffers of these lengths, which start on cache lines and hold anything.
+pub(crate) fn with_buffers<V: Pod, const N: usize>(
+    lens: [usize; N],
+    work: impl FnOnce([&mut [V]; N]),
+) {
+    let lines = |len: usize| (len * size_of::<V>()).div_ceil(size_of::<CacheLine>());
+    let needed = lens.into_iter().map(lines).sum();
+    let mut memory = MEMORY.try_with(Cell::take).unwrap_or_default();
+    if memory.len() < needed {
+        memory = vec![CacheLine::zeroed(); needed];
+    }
+    let mut rest = &mut memory[..];
+    work(lens.map(|len| {
+        let buffer = rest.split_off_mut(..lines(len)).expect("the lengths were summed");
+        &mut bytemuck::cast_slice_mut(buffer)[..len]
+    }));
+    // A thread that is shutting down has nowhere to keep it.
+    _ = MEMORY.try_with(|kept| kept.set(memory));
+}

@@ -1,0 +1,42 @@
+//! Shares work items among the caller and the current rayon pool.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// How often the caller looks for the others to finish before it sleeps. Being woken takes longer
+/// than the last item of a decode step does.
+const SPINS: usize = 2000;
+
+/// Hands out each index once, in order.
+pub(crate) struct Queue {
+    next: AtomicUsize,
+    len: usize,
+}
+
+impl Queue {
+    pub(crate) fn take(&self) -> Option<usize> {
+        Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < self.len)
+    }
+}
+
+/// Runs `worker` on up to `threads` threads, which share one queue of `items` indices.
+pub(crate) fn share(items: usize, threads: usize, worker: &(dyn Fn(&Queue) + Sync)) {
+    let queue = Queue { next: AtomicUsize::new(0), len: items };
+    let others = if threads > 1 { threads.min(rayon::current_num_threads()) - 1 } else { 0 };
+    if others == 0 {
+        return worker(&queue);
+    }
+    let running = AtomicUsize::new(others);
+    // The caller works too, so the first items do not wait for a thread to wake.
+    rayon::in_place_scope(|scope| {
+        for _ in 0..others {
+            scope.spawn(|_| {
+                worker(&queue);
+                running.fetch_sub(1, Ordering::Relaxed);
+            });
+        }
+        worker(&queue);
+        for _ in (0..SPINS).take_while(|_| running.load(Ordering::Relaxed) > 0) {
+            std::hint::spin_loop();
+        }
+    });
+}

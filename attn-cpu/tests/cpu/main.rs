@@ -1,0 +1,3 @@
+//! Tests of the CPU backend.
+
+mod random_problems;
