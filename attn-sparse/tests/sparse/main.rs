@@ -1,0 +1,6 @@
+//! Tests of attn-sparse through its public items, in one binary so that it is linked once.
+
+mod classifier;
+mod random_mask;
+mod scheduler;
+mod support;
