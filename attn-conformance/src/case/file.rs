@@ -1,0 +1,156 @@
+//! Case files: one problem, and perhaps its results, as safetensors.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
+
+use super::stored::{FLOATS, Parsed, Stored, whole};
+use crate::{Case, Error, Outputs, Result};
+
+const TENSORS: [&str; 11] =
+    ["q", "k", "v", "bias", "mask", "kv_len", "q_offset", "alibi", "sinks", "out", "lse"];
+const OPTIONS: [&str; 5] = ["scale", "softcap", "window_left", "window_right", "causal"];
+const GRADIENTS: [&str; 6] = ["d_out", "dq", "dk", "dv", "d_bias", "d_sinks"];
+
+/// The `.safetensors` files in a folder, sorted by name, or `path` itself if it is a file. A folder
+/// with none is an error, so that checking it cannot pass by doing nothing.
+pub fn case_files(path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+    let path = path.as_ref();
+    if !fs::metadata(path).map_err(Error::io(path))?.is_dir() {
+        return Ok(vec![path.into()]);
+    }
+    let entries = fs::read_dir(path).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
+    let mut files: Vec<PathBuf> = entries.map_err(Error::io(path))?;
+    files.retain(|file| file.extension().is_some_and(|e| e.eq_ignore_ascii_case("safetensors")));
+    files.sort();
+    if files.is_empty() {
+        let reason = "the folder holds no .safetensors file".into();
+        return Err(Error::InvalidFile { path: path.into(), reason });
+    }
+    Ok(files)
+}
+
+impl Case {
+    /// Reads a case file, and checks that it describes a valid problem.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let bytes = fs::read(path).map_err(Error::io(path))?;
+        parse(&bytes).map_err(|reason| Error::InvalidFile { path: path.into(), reason })
+    }
+}
+
+impl Outputs {
+    /// Writes `out` and `lse` as safetensors. The file appears whole or not at all.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let views = self.named().map(|(name, tensor)| {
+            let stored = FLOATS.iter().find(|(_, dtype)| *dtype == tensor.dtype());
+            let dtype = stored.expect("results are f32, f16 or bf16").0;
+            TensorView::new(dtype, tensor.shape().into(), tensor.bytes()).map(|view| (name, view))
+        });
+        let views: Result<Vec<_>, _> = views.collect();
+        let bytes = views.and_then(|views| safetensors::serialize(views, None));
+        let written = bytes.map_err(io::Error::other).and_then(|bytes| replace(path, &bytes));
+        written.map_err(Error::io(path))
+    }
+}
+
+fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    // A rename would replace a link or a device itself, not what it stands for.
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let folder = path.parent().filter(|_| !path.exists() || path.is_file());
+    let folder = folder.ok_or_else(|| io::Error::other("it is not a regular file"))?;
+    let mut file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    file.persist(&path)?;
+    Ok(())
+}
+
+fn parse(bytes: &[u8]) -> Parsed<Case> {
+    let damaged = |error| format!("it is not a whole safetensors file ({error})");
+    let file = SafeTensors::deserialize(bytes).map_err(damaged)?;
+    let (_, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
+    let mut names = file.names();
+    names.sort_unstable();
+    names.into_iter().try_for_each(check_tensor_name)?;
+
+    let tensor = |name| file.tensor(name).ok().map(|view| Stored { name, view });
+    let input = |name| tensor(name).ok_or_else(|| format!("it has no tensor `{name}`"))?.input();
+    let mut case = Case::new(input("q")?, input("k")?, input("v")?);
+    let validate = |case: &Case| case.problem().map_err(|error| error.to_string());
+    validate(&case)?;
+
+    let [batch, heads, ..] = case.q.four_axes();
+    let options = &mut case.options;
+    options.bias = tensor("bias").map(|bias| bias.floats(bias.view.shape())).transpose()?;
+    options.mask = tensor("mask").map(|mask| mask.truths()).transpose()?;
+    options.sinks = tensor("sinks").map(|sinks| sinks.per_head(heads)).transpose()?;
+    options.alibi = tensor("alibi").map(|a| a.per_head(heads)).transpose()?.map(|a| a.to_f32());
+    options.q_offsets = tensor("q_offset").map(|t| t.per_sequence(batch)).transpose()?;
+    if let Some(lens) = tensor("kv_len") {
+        let length =
+            |len: i64| len.try_into().map_err(|_| format!("`kv_len` holds {len}, below 0"));
+        let lens = lens.per_sequence(batch)?.into_iter().cycle().take(batch);
+        options.kv_lens = Some(lens.map(length).collect::<Parsed<_>>()?);
+    }
+    for (name, text) in header.metadata().iter().flatten().collect::<BTreeMap<_, _>>() {
+        case = with_option(case, name, text.trim())?;
+    }
+    validate(&case)?;
+
+    let out_shape = case.out_shape();
+    for (name, shape) in [("out", &out_shape[..]), ("lse", &out_shape[..3])] {
+        let Some(stored) = tensor(name) else { continue };
+        let found = stored.view.shape();
+        // `keepdim=True` leaves a last axis of size 1 on the LSE.
+        if found != shape && found.strip_suffix(&[1]) != Some(shape) {
+            return Err(format!("`{name}` has shape {found:?}, but the inputs give {shape:?}"));
+        }
+        case.expected.push((name, stored.floats(shape)?));
+    }
+    Ok(case)
+}
+
+fn check_tensor_name(name: &str) -> Parsed<()> {
+    Err(match name {
+        _ if TENSORS.contains(&name) => return Ok(()),
+        _ if GRADIENTS.contains(&name) => {
+            format!("`{name}` is not supported: there is no backward pass")
+        }
+        _ if OPTIONS.contains(&name) => {
+            format!("`{name}` is saved as a tensor, but belongs in the metadata, as text")
+        }
+        "active_heads" => "`active_heads` is not supported: every head is computed".into(),
+        _ => format!("unknown tensor `{}`; known: {}", name.escape_debug(), TENSORS.join(", ")),
+    })
+}
+
+fn with_option(case: Case, name: &str, text: &str) -> Parsed<Case> {
+    let number = || text.parse::<f64>().map_err(|_| format!("`{name}` is {text:?}, not a number"));
+    Ok(match name {
+        "format" => case,
+        _ if TENSORS.contains(&name) => {
+            return Err(format!("`{name}` is in the metadata, but must be saved as a tensor"));
+        }
+        // What Python's `str` makes of an option that is off.
+        _ if OPTIONS.contains(&name) && text == "None" => case,
+        "scale" => case.scale(number()? as f32),
+        "softcap" => case.softcap(number()? as f32),
+        "window_left" => case.window_left(whole(name, number()?)?),
+        "window_right" => case.window_right(whole(name, number()?)?),
+        "causal" => match text.to_ascii_lowercase().as_str() {
+            "true" | "1" => case.causal(),
+            "false" | "0" => case,
+            _ => return Err(format!("`causal` is {text:?}, not true or false")),
+        },
+        _ => {
+            let (name, known) = (name.escape_debug(), OPTIONS.join(", "));
+            return Err(format!("unknown option `{name}`; known: {known}"));
+        }
+    })
+}

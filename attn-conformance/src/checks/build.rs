@@ -1,0 +1,139 @@
+//! Short ways to write the checks' cases.
+
+use attn_api::DType;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use crate::case::normal;
+use crate::host_tensor::unravel;
+use crate::{Case, HostTensor, Result, Shape};
+
+/// The head size that most checks share.
+pub(super) const D: usize = 64;
+/// Three tiles of the largest size in use, 192 rows by 176 keys, the last of them partial.
+pub(super) const LONG: usize = 397;
+
+/// One sequence and one head.
+pub(super) fn single(rows: usize, keys: usize) -> [usize; 6] {
+    [1, 1, 1, rows, keys, D]
+}
+
+/// A tensor of up to four axes, from its four-axis indices.
+pub(super) fn tensor(
+    dtype: DType,
+    shape: &[usize],
+    mut value: impl FnMut([usize; 4]) -> f32,
+) -> Result<HostTensor> {
+    let mut sizes = [1; 4];
+    sizes[4 - shape.len()..].copy_from_slice(shape);
+    HostTensor::generate(dtype, shape, |place| value(unravel(place, sizes)))
+}
+
+pub(super) fn truths(shape: &[usize], keeps: impl Fn([usize; 4]) -> bool) -> Result<HostTensor> {
+    tensor(DType::Bool, shape, |index| u8::from(keeps(index)).into())
+}
+
+pub(super) fn floats(values: &[f32]) -> Result<HostTensor> {
+    HostTensor::from_f32(DType::F32, &[values.len()], values)
+}
+
+/// Seeded by its shape, as [`random`] is.
+pub(super) fn noise(dtype: DType, shape: &[usize], spread: f32) -> Result<HostTensor> {
+    normal(dtype, shape, spread, &mut rng_for(shape))
+}
+
+/// A mask that keeps this share of its scores.
+pub(super) fn coin_flips(dtype: DType, shape: &[usize], kept: f64) -> Result<HostTensor> {
+    let mut rng = rng_for(shape);
+    HostTensor::generate(dtype, shape, |_| u8::from(rng.random_bool(kept)).into())
+}
+
+/// Standard normal inputs, seeded by their shape.
+pub(super) fn random(shape: impl Into<Shape>, dtype: DType) -> Result<Case> {
+    let shape = shape.into();
+    Case::random(shape, dtype, rng_for(shape.tensors().as_flattened()).random())
+}
+
+pub(super) fn rng_for(numbers: &[usize]) -> SmallRng {
+    let seed =
+        numbers.iter().fold(0_u64, |seed, &n| seed.wrapping_mul(1009).wrapping_add(n as u64));
+    SmallRng::seed_from_u64(seed)
+}
+
+/// A function of `[batch, head, position, feature]`.
+pub(super) type Values<'a> = &'a dyn Fn([usize; 4]) -> f32;
+
+/// Inputs with these values, rounded. An fp8 tensor is scaled by a power of two to fit its range.
+pub(super) fn given(
+    shape: impl Into<Shape>,
+    dtype: DType,
+    values: [Values<'_>; 3],
+) -> Result<Case> {
+    let shapes = shape.into().tensors();
+    let [q, k, v] = [0, 1, 2].map(|input| {
+        let exact = tensor(DType::F32, &shapes[input], values[input])?;
+        let largest = exact.values().fold(448.0, |most, value| value.abs().max(most));
+        let scale =
+            if dtype == DType::F8E4M3 { (largest / 448.0).log2().ceil().exp2() } else { 1.0 };
+        let rounded = |place| (exact.value(place) / scale) as f32;
+        let scales = HostTensor::generate(DType::F32, &[shapes[input][1]], |_| scale as f32)?;
+        Result::<_>::Ok((HostTensor::generate(dtype, &shapes[input], rounded)?, scales))
+    });
+    let ((q, q_scale), (k, k_scale), (v, v_scale)) = (q?, k?, v?);
+    let case = Case::new(q, k, v);
+    Ok(if dtype == DType::F8E4M3 { case.input_scales([q_scale, k_scale, v_scale]) } else { case })
+}
+
+/// `Q = 0`, so that each output is the mean of the values that its row sees.
+pub(super) fn averaging(
+    shape: impl Into<Shape>,
+    dtype: DType,
+    value: impl Fn([usize; 4]) -> f32,
+) -> Result<Case> {
+    given(shape, dtype, [&|_| 0.0, &|_| 1.0, &value])
+}
+
+/// [`averaging`] with `V[j] = j`.
+pub(super) fn ramp(shape: impl Into<Shape>, dtype: DType) -> Result<Case> {
+    averaging(shape, dtype, |[_, _, key, _]| key as f32)
+}
+
+/// A copy of `original` with NaN at the chosen indices.
+pub(super) fn with_nans(
+    original: &HostTensor,
+    is_nan: impl Fn([usize; 4]) -> bool,
+) -> Result<HostTensor> {
+    let value = |index| if is_nan(index) { f32::NAN } else { original.at(&index) as f32 };
+    tensor(original.dtype(), original.shape(), value)
+}
+
+/// The running sums of `lens`, from 0.
+pub(super) fn bounds(lens: &[usize]) -> Vec<usize> {
+    (0..=lens.len()).map(|end| lens[..end].iter().sum()).collect()
+}
+
+impl Case {
+    /// Puts NaN in every query, key and value that no sequence uses.
+    pub(super) fn with_garbage(mut self) -> Result<Self> {
+        let unused = |tensor: &HostTensor, span: fn(&Self, usize) -> crate::reference::Span| {
+            let [batch, _, positions, _] = tensor.four_axes();
+            let mut is_unused = vec![true; batch * positions];
+            for span in (0..self.sequences()).map(|sequence| span(&self, sequence)) {
+                is_unused[span.batch * positions + span.start..][..span.len].fill(false);
+            }
+            with_nans(tensor, |[batch, _, position, _]| is_unused[batch * positions + position])
+        };
+        (self.q, self.k, self.v) = (
+            unused(&self.q, Self::queries)?,
+            unused(&self.k, Self::keys)?,
+            unused(&self.v, Self::keys)?,
+        );
+        Ok(self)
+    }
+
+    /// Declares that each row's scores are equal or far apart, so no error of theirs is allowed for.
+    pub(super) fn with_separate_scores(mut self) -> Self {
+        self.has_separate_scores = true;
+        self
+    }
+}

@@ -1,0 +1,123 @@
+//! The checks: each is a case for any type, and a way to run it.
+//!
+//! A GPU compiles a kernel for each type, head size, expression and set of optional tensors. So
+//! most checks share a head size of 64, and those that need a kernel of their own take turns over
+//! the types.
+
+mod build;
+mod layouts;
+mod numerics;
+mod options;
+mod probes;
+mod sequences;
+mod visibility;
+
+use attn_api::DType;
+
+use crate::reference::Reference;
+use crate::{Case, Error, Result};
+
+static DTYPES: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::F8E4M3];
+
+/// What is done with a case, besides judging its results.
+#[derive(Clone, Copy)]
+pub(crate) enum Procedure {
+    Once,
+    /// It runs this many more times, for the same bits.
+    Reruns(usize),
+    /// The plan is made for, and first runs, the case as this function changes it.
+    AfterOther(fn(Case) -> Case),
+    /// It is planned for this many bytes of shared memory.
+    SharedMemory(usize),
+    /// Its rows are stored 2^30 elements apart.
+    FarRows,
+}
+
+pub(crate) struct Check {
+    pub(crate) name: String,
+    pub(crate) build: Box<dyn Fn(DType) -> Result<Case> + Send + Sync>,
+    pub(crate) dtypes: Vec<DType>,
+    /// The split counts to force, besides the backend's own.
+    pub(crate) splits: &'static [usize],
+    pub(crate) procedure: Procedure,
+    pub(crate) is_small: bool,
+    /// The first feature of each row, as worked out with no program.
+    answer: Option<Vec<f64>>,
+}
+
+impl Check {
+    fn only(&mut self, dtypes: &[DType]) -> &mut Self {
+        self.dtypes = dtypes.into();
+        self
+    }
+
+    /// In one type alone, which changes with `turn`.
+    fn in_turn(&mut self, turn: usize) -> &mut Self {
+        self.only(&[DTYPES[turn % DTYPES.len()]])
+    }
+
+    fn splits(&mut self, splits: &'static [usize]) -> &mut Self {
+        self.splits = splits;
+        self
+    }
+
+    fn procedure(&mut self, procedure: Procedure) -> &mut Self {
+        self.procedure = procedure;
+        self
+    }
+
+    fn small(&mut self) -> &mut Self {
+        self.is_small = true;
+        self
+    }
+
+    fn answer(&mut self, rows: impl IntoIterator<Item = f64>) -> &mut Self {
+        self.answer = Some(rows.into_iter().collect());
+        self
+    }
+
+    /// Holds the reference itself to the known answer, in the one type that has exact inputs.
+    pub(crate) fn confirm_answer(&self, case: &Case, reference: &Reference) -> Result<()> {
+        let Some(answer) = self.answer.as_ref().filter(|_| case.q.dtype() == DType::F32) else {
+            return Ok(());
+        };
+        let found = reference.out.iter().step_by(case.v.shape()[3]).map(|wanted| wanted.value);
+        let found: Vec<f64> = found.collect();
+        let is_close = |(a, b): (&f64, &f64)| (a - b).abs() <= 1e-9 * b.abs();
+        if found.len() == answer.len() && found.iter().zip(answer).all(is_close) {
+            return Ok(());
+        }
+        Err(Error::Mismatch(format!("the reference itself gives {found:?}, not {answer:?}")))
+    }
+}
+
+#[derive(Default)]
+struct Checks(Vec<Check>);
+
+impl Checks {
+    /// Adds a check that runs once in every type.
+    fn add(
+        &mut self,
+        name: impl Into<String>,
+        build: impl Fn(DType) -> Result<Case> + Send + Sync + 'static,
+    ) -> &mut Check {
+        self.0.push(Check {
+            name: name.into(),
+            build: Box::new(build),
+            dtypes: DTYPES.into(),
+            splits: &[],
+            procedure: Procedure::Once,
+            is_small: false,
+            answer: None,
+        });
+        self.0.last_mut().expect("one was just added")
+    }
+}
+
+pub(crate) fn all() -> Vec<Check> {
+    let groups =
+        [probes::add, visibility::add, sequences::add, numerics::add, layouts::add, options::add];
+    let mut checks = Checks::default();
+    groups.iter().for_each(|add| add(&mut checks));
+    checks.0
+}

@@ -1,0 +1,153 @@
+use std::fmt;
+use std::sync::Arc;
+
+use attn_api::{DType, F8E4M3, Layout, View};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use half::{bf16, f16};
+
+use crate::Result;
+
+/// An immutable row-major tensor in host memory. Cloning it is cheap.
+#[derive(Clone)]
+pub struct HostTensor {
+    layout: Layout,
+    // Whole words, so that every element type is aligned.
+    words: Arc<Vec<u64>>,
+}
+
+impl HostTensor {
+    /// Rounds row-major `values` to `dtype`.
+    pub fn from_f32(dtype: DType, shape: &[usize], values: &[f32]) -> Result<Self> {
+        View::from_slice(values, shape)?;
+        Self::generate(dtype, shape, |index| values[index])
+    }
+
+    /// Rounds `value(n)` into the `n`-th element, in order.
+    pub(crate) fn generate(
+        dtype: DType,
+        shape: &[usize],
+        value: impl FnMut(usize) -> f32,
+    ) -> Result<Self> {
+        fn fill<T: Pod>(
+            to: &mut [u8],
+            mut value: impl FnMut(usize) -> f32,
+            round: impl Fn(f32) -> T,
+        ) {
+            let elements = cast_slice_mut(to).iter_mut().enumerate();
+            elements.for_each(|(index, element)| *element = round(value(index)));
+        }
+        Self::filled(dtype, shape, |bytes| match dtype {
+            DType::F32 => fill(bytes, value, |x| x),
+            DType::F16 => fill(bytes, value, f16::from_f32),
+            DType::BF16 => fill(bytes, value, bf16::from_f32),
+            DType::F8E4M3 => fill(bytes, value, F8E4M3::from_f32),
+            DType::I32 => fill(bytes, value, |x| x as i32),
+            DType::I64 => fill(bytes, value, |x| x as i64),
+            _ => fill(bytes, value, |x| u8::from(x != 0.0)),
+        })
+    }
+
+    /// Lets `fill` write the bytes, which start as zeros.
+    pub(crate) fn filled(
+        dtype: DType,
+        shape: &[usize],
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<Self> {
+        let layout = Layout::new(dtype, shape)?;
+        let mut words = try_repeat(0_u64, layout.byte_len().div_ceil(8))?;
+        fill(&mut cast_slice_mut(&mut words)[..layout.byte_len()]);
+        Ok(Self { layout, words: Arc::new(words) })
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.layout.dtype()
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        self.layout.shape()
+    }
+
+    /// Borrows the tensor as an input.
+    pub fn view(&self) -> View<'_> {
+        View::from_bytes(self.bytes(), self.layout).expect("the words hold the layout")
+    }
+
+    /// The values in row-major order.
+    pub fn to_f32(&self) -> Vec<f32> {
+        self.values().map(|value| value as f32).collect()
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &cast_slice(&self.words)[..self.layout.byte_len()]
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.layout.len()
+    }
+
+    /// The shape with leading axes of size 1 added.
+    pub(crate) fn four_axes(&self) -> [usize; 4] {
+        let mut shape = [1; 4];
+        shape[4 - self.shape().len()..].copy_from_slice(self.shape());
+        shape
+    }
+
+    /// The `index`-th element in row-major order.
+    #[inline]
+    pub(crate) fn value(&self, index: usize) -> f64 {
+        let words = self.words.as_slice();
+        match self.dtype() {
+            DType::F32 => cast_slice::<_, f32>(words)[index].into(),
+            DType::F16 => cast_slice::<_, f16>(words)[index].to_f32().into(),
+            DType::BF16 => cast_slice::<_, bf16>(words)[index].to_f32().into(),
+            DType::F8E4M3 => cast_slice::<_, F8E4M3>(words)[index].to_f32().into(),
+            DType::I32 => cast_slice::<_, i32>(words)[index].into(),
+            DType::I64 => cast_slice::<_, i64>(words)[index] as f64,
+            _ => cast_slice::<_, u8>(words)[index].into(),
+        }
+    }
+
+    pub(crate) fn values(&self) -> impl Iterator<Item = f64> + Clone {
+        (0..self.len()).map(|index| self.value(index))
+    }
+
+    /// The row-major place of an index. Axes of size 1 broadcast.
+    #[inline]
+    pub(crate) fn place(&self, index: &[usize]) -> usize {
+        let shape = self.shape();
+        let axes = shape.iter().zip(&index[index.len() - shape.len()..]);
+        axes.fold(0, |place, (&size, &at)| place * size + if size == 1 { 0 } else { at })
+    }
+
+    /// The element at an index with at least this tensor's axes, broadcasting from the right.
+    #[inline]
+    pub(crate) fn at(&self, index: &[usize]) -> f64 {
+        self.value(self.place(index))
+    }
+}
+
+impl fmt::Debug for HostTensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype(), self.shape())
+    }
+}
+
+/// `vec![value; len]`, with an error where that would abort.
+pub(crate) fn try_repeat<T: Clone>(value: T, len: usize) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    let bytes = len.saturating_mul(size_of::<T>());
+    values.try_reserve_exact(len).map_err(|_| attn_api::Error::OutOfMemory { bytes })?;
+    values.resize(len, value);
+    Ok(values)
+}
+
+/// The index of the `place`-th element of a row-major tensor.
+pub(crate) fn unravel(mut place: usize, shape: [usize; 4]) -> [usize; 4] {
+    let mut index = [0; 4];
+    for axis in (0..4).rev() {
+        (index[axis], place) = (place % shape[axis], place / shape[axis]);
+    }
+    index
+}

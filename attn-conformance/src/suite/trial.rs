@@ -1,0 +1,189 @@
+//! One check in one type, on every path of a backend.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use attn_api::Error::{Unsupported, UnusableHint};
+use attn_api::{AttentionBackend, Choice, DType, Hints};
+
+use super::far_rows::FarRows;
+use super::{Failure, Report};
+use crate::checks::{Check, Procedure};
+use crate::reference::Reference;
+use crate::{Accuracy, Case, Error, Outputs, Resident, Result};
+
+/// Every GPU backend can fit its largest head size in this much shared memory.
+const USUAL_SHARED_MEMORY: usize = 48 << 10;
+
+pub(super) struct Trial<'a> {
+    pub(super) backend: &'a Arc<dyn AttentionBackend>,
+    pub(super) families: &'a [&'a str],
+    /// Whether to leave out the backend's own choice.
+    pub(super) is_forced: bool,
+    pub(super) name: &'a str,
+    pub(super) check: &'a Check,
+    pub(super) report: Report,
+}
+
+/// What all the runs of a trial share.
+struct Subject<'c> {
+    case: &'c Case,
+    reference: Reference,
+    resident: Resident,
+    far_rows: Option<FarRows>,
+}
+
+impl Trial<'_> {
+    pub(super) fn run(mut self, dtype: DType) -> Report {
+        let case = (self.check.build)(dtype).expect("the suite's own cases are valid");
+        match guarded(|| self.set_up(&case)) {
+            Ok(Some(subject)) => self.run_paths(subject),
+            Ok(None) => {}
+            Err(error) => self.fail(&case, &Hints::new(), None, &error),
+        }
+        self.report
+    }
+
+    fn set_up<'c>(&mut self, case: &'c Case) -> Result<Option<Subject<'c>>> {
+        let mut resident = case.upload(self.backend)?;
+        if let Some(lacking) = resident.lacking()? {
+            self.report.decline(self.name, lacking);
+            return Ok(None);
+        }
+        let wants_room = matches!(self.check.procedure, Procedure::FarRows);
+        let far_rows = match wants_room.then(|| FarRows::allocate(self.backend, case)).transpose() {
+            Ok(far_rows) => far_rows,
+            Err(reason) => {
+                self.report.skip(self.name, reason.to_string());
+                return Ok(None);
+            }
+        };
+        let reference = Reference::whole(case);
+        self.check.confirm_answer(case, &reference)?;
+        Ok(Some(Subject { case, reference, resident, far_rows }))
+    }
+
+    fn run_paths(&mut self, mut subject: Subject<'_>) {
+        let base = match self.check.procedure {
+            Procedure::SharedMemory(bytes) => Hints::new().with_shared_memory(bytes),
+            _ => Hints::new(),
+        };
+        let own = if self.is_forced { None } else { self.run_path(&mut subject, &base, None) };
+        let own = own.as_ref().map(Choice::family);
+        let mut forced: Vec<Hints> =
+            self.families.iter().map(|&family| base.clone().with_family(family)).collect();
+        if forced.is_empty() {
+            forced.push(base);
+        }
+        for hints in forced {
+            let hints = hints.with_borrowed_workspace();
+            // The backend's own choice has just run.
+            if hints.family().is_some_and(|family| Some(family) != own) {
+                self.run_path(&mut subject, &hints, own);
+            }
+            for &splits in self.check.splits {
+                self.run_path(&mut subject, &hints.clone().with_splits(splits), own);
+            }
+        }
+    }
+
+    /// Gives the plan's choice, if it came to that. `own` is the family of the unforced run.
+    fn run_path(
+        &mut self,
+        subject: &mut Subject<'_>,
+        hints: &Hints,
+        own: Option<&str>,
+    ) -> Option<Choice> {
+        let mut choice = None;
+        let result = guarded(|| self.execute(subject, hints, &mut choice));
+        let may_refuse = hints.family().is_some()
+            || hints.splits().is_some()
+            || hints.shared_memory().is_some_and(|bytes| bytes < USUAL_SHARED_MEMORY);
+        match (result, &choice) {
+            (Ok(accuracy), Some(choice)) => {
+                self.report.pass(self.name, choice, accuracy.tolerance_used());
+            }
+            (Err(Error::Attention(UnusableHint { .. })), None) if may_refuse => {
+                hints.family().or(own).inspect(|family| self.report.leave_out(family));
+            }
+            (Err(error), _) => self.fail(subject.case, hints, choice.as_ref(), &error),
+            (Ok(_), None) => unreachable!("every run has a plan"),
+        }
+        choice
+    }
+
+    fn execute(
+        &self,
+        subject: &mut Subject<'_>,
+        hints: &Hints,
+        choice: &mut Option<Choice>,
+    ) -> Result<Accuracy> {
+        let Subject { case, reference, resident, far_rows } = subject;
+        if let Some(far_rows) = far_rows {
+            return reference.judge(&far_rows.run(self.backend, case, hints, choice)?);
+        }
+        let mut earlier = match self.check.procedure {
+            Procedure::AfterOther(change) => Some(change((*case).clone()).upload(self.backend)?),
+            _ => None,
+        };
+        let mut plan = earlier.as_mut().unwrap_or(resident).plan(hints)?;
+        *choice = Some(plan.choice().clone());
+        let is_borrowed = hints.family().is_some() || hints.splits().is_some();
+        let workspace = is_borrowed.then(|| plan.workspace_bytes());
+        let mut run = |resident: &mut Resident| {
+            resident.poison(workspace)?;
+            resident.run(&mut plan)?;
+            resident.outputs()
+        };
+        earlier.as_mut().map(&mut run).transpose()?;
+
+        let first = run(resident)?;
+        let accuracy = reference.judge(&first)?;
+        if let Procedure::Reruns(count) = self.check.procedure {
+            for rerun in 1..=count {
+                let again = run(resident)?;
+                if !has_same_bits(&first, &again) {
+                    let detail = reference.judge(&again).err();
+                    let detail = detail.map_or("both are in tolerance".into(), |e| e.to_string());
+                    return Err(Error::Mismatch(format!(
+                        "rerun {rerun} gave other bits: {detail}"
+                    )));
+                }
+            }
+        }
+        Ok(accuracy)
+    }
+
+    fn fail(&mut self, case: &Case, hints: &Hints, choice: Option<&Choice>, error: &Error) {
+        let asked = [
+            hints.family().map(|family| format!("family {family}")),
+            hints.splits().map(|splits| format!("{splits} splits")),
+            hints.shared_memory().map(|bytes| format!("{bytes} bytes of shared memory")),
+        ];
+        let asked: Vec<String> = asked.into_iter().flatten().collect();
+        let asked = if asked.is_empty() { "none".into() } else { asked.join(", ") };
+        let planned = choice.map_or("none".into(), Choice::to_string);
+        let message = match error {
+            Error::Attention(Unsupported { .. }) => format!("it declined what it lists: {error}"),
+            _ => error.to_string(),
+        };
+        let (check, path) = (self.name.into(), format!("hints: {asked}; plan: {planned}"));
+        let failure = Failure { check, path, case: format!("{case:?}"), message };
+        self.report.fail(choice.map(Choice::family).or(hints.family()), failure);
+    }
+}
+
+fn has_same_bits(a: &Outputs, b: &Outputs) -> bool {
+    a.named().zip(b.named()).all(|((_, a), (_, b))| a.bytes() == b.bytes())
+}
+
+/// Turns a backend's panic into a failure, so that the other checks still run.
+fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let describe = |panic: Box<dyn Any + Send>| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Err(Error::Mismatch(format!("it panicked: {text}")))
+    };
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(describe)
+}
