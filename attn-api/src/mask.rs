@@ -1,4 +1,4 @@
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use crate::Result;
@@ -163,5 +163,11 @@ impl Region {
     /// The values of [`Coords::kv`].
     pub fn keys(&self) -> Range<usize> {
         self.keys.clone()
+    }
+
+    /// The values of `j - p`.
+    pub fn distances(&self) -> RangeInclusive<i64> {
+        let positions = self.positions();
+        self.keys.start as i64 - (positions.end - 1)..=self.keys.end as i64 - 1 - positions.start
     }
 }

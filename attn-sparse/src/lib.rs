@@ -1,10 +1,29 @@
-//! Masks, tile classification and work scheduling for attn-kit.
+//! Masks, score changes, tile classification and work scheduling for attn-kit.
 //!
-//! Users take ready-made [`masks`]. Backends take a [`Schedule`](schedule::Schedule), which cuts a
-//! problem into work items that hold only the tiles its mask does not hide.
+//! Users take ready-made [`masks`] and [`scores`], and look at a mask through its [`Pattern`].
+//! Backends take a [`Schedule`](schedule::Schedule), which cuts a problem into work items that hold
+//! only the tiles its mask does not hide.
 
 mod classify;
 pub mod masks;
+mod pattern;
+mod picture;
 pub mod schedule;
+pub mod scores;
+
+use attn_api::{Error, Result};
 
 pub use classify::Classifier;
+pub use pattern::Pattern;
+pub use picture::Picture;
+
+fn invalid<T>(option: &'static str, reason: impl Into<String>) -> Result<T> {
+    Err(Error::InvalidOption { option, reason: reason.into() })
+}
+
+fn check_limit(what: &'static str, value: usize, limit: usize) -> Result<()> {
+    if value > limit {
+        return Err(Error::LimitExceeded { what, value, limit });
+    }
+    Ok(())
+}

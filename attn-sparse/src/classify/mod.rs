@@ -36,9 +36,7 @@ impl<'p> Classifier<'p> {
         if region.heads().is_empty() || region.rows().is_empty() || region.keys().is_empty() {
             return Coverage::Empty;
         }
-        let (band, positions, keys) = (self.problem.band(), region.positions(), region.keys());
-        let least = keys.start as i64 - (positions.end - 1);
-        let greatest = keys.end as i64 - 1 - positions.start;
+        let (band, (least, greatest)) = (self.problem.band(), region.distances().into_inner());
         let (lower, upper) = (i64::from(band.lower()), i64::from(band.upper()));
         if least.max(lower) > greatest.min(upper) {
             return Coverage::Empty;
