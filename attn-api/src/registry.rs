@@ -81,7 +81,8 @@ pub fn named(name: &str) -> Result<Arc<dyn AttentionBackend>> {
     entry.ok_or_else(|| Error::UnknownBackend { name: name.into(), known: known() })?.open()
 }
 
-/// The available backend with the highest priority.
+/// The available backend with the highest priority. An [emulated](AttentionBackend::is_emulated)
+/// device comes after every real one.
 pub fn best() -> Result<Arc<dyn AttentionBackend>> {
     first_that(|_| Ok(()))
 }
@@ -97,12 +98,13 @@ pub fn best_for(
 }
 
 fn first_that(accepts: impl Fn(&dyn AttentionBackend) -> Result<()>) -> Opened {
-    let mut reasons = Vec::new();
+    let (mut reasons, mut emulated) = (Vec::new(), None);
     for entry in all() {
         match entry.open().and_then(|backend| accepts(&*backend).map(|()| backend)) {
+            Ok(backend) if backend.is_emulated() => emulated = emulated.or(Some(backend)),
             Ok(backend) => return Ok(backend),
             Err(reason) => reasons.push(reason),
         }
     }
-    Err(Error::NoBackend { reasons })
+    emulated.ok_or(Error::NoBackend { reasons })
 }

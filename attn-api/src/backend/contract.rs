@@ -15,6 +15,12 @@ pub trait AttentionBackend: Send + Sync {
     /// The device, in words for a person.
     fn device(&self) -> String;
 
+    /// Whether the device is only a program that imitates one, such as a software GPU driver.
+    /// Automatic choice then takes this backend last, whatever its priority.
+    fn is_emulated(&self) -> bool {
+        false
+    }
+
     /// What the backend supports. [`plan`](Self::plan) sees no problem that needs more.
     fn features(&self) -> Features;
 
