@@ -105,7 +105,8 @@ impl RelativeBuckets {
             );
             return invalid("RelativeBuckets", reason);
         }
-        // Rounded to f32 at each step, as the reference is: distances such as 16 lie on an edge.
+        // Rounded to f32 at each step, as the reference is, since some distances lie exactly on an
+        // edge. The logarithm goes through f64 so that every platform rounds it alike.
         let whole_range = (max_distance as f64 / exact as f64).ln() as f32;
         let one_way = |distance: usize| {
             if distance < exact {

@@ -5,7 +5,7 @@ mod table_bounds;
 
 use std::ops::Range;
 
-use attn_api::backend::Problem;
+use attn_api::backend::{Problem, Sequence};
 use attn_api::ir::{Coord, Op, Program, Type};
 use attn_api::{Coverage, Region};
 
@@ -19,7 +19,12 @@ use table_bounds::TableBounds;
 pub struct Classifier<'p> {
     problem: &'p Problem,
     tables: Vec<TableBounds<'p>>,
+    /// Each node's bounds in the last region.
     values: Vec<Interval>,
+    /// The sequence, heads and rows of that region.
+    queries: Option<(Sequence, Range<usize>, Range<usize>)>,
+    /// Whether each node's bounds can change when only the keys do.
+    follows_keys: Vec<bool>,
     took_shortcut: bool,
 }
 
@@ -28,7 +33,14 @@ impl<'p> Classifier<'p> {
     pub fn new(problem: &'p Problem) -> Self {
         let tables = problem.mask().map_or(&[][..], Program::tables);
         let tables = tables.iter().map(TableBounds::new).collect();
-        Self { problem, tables, values: Vec::new(), took_shortcut: false }
+        let mut follows_keys: Vec<bool> = Vec::new();
+        for node in problem.mask().map_or(&[][..], Program::nodes) {
+            // Any truth value may have a shortcut, which sees the whole region.
+            let reads_keys = node.op() == Op::Coord(Coord::Kv) || node.ty() == Type::Bool;
+            follows_keys.push(reads_keys || node.op().inputs().any(|id| follows_keys[id.index()]));
+        }
+        let values = vec![Interval::AnyFloat; follows_keys.len()];
+        Self { problem, tables, values, queries: None, follows_keys, took_shortcut: false }
     }
 
     /// What the band and the mask program keep together. A region with no scores is `Empty`.
@@ -50,8 +62,13 @@ impl<'p> Classifier<'p> {
     /// What the mask program keeps, with no regard to the band.
     pub(crate) fn classify_program(&mut self, region: &Region) -> Coverage {
         let Some(program) = self.problem.mask() else { return Coverage::Full };
-        self.values.clear();
+        let queries = Some((*region.sequence(), region.heads(), region.rows()));
+        let has_new_queries = self.queries != queries;
+        self.queries = queries;
         for (index, node) in program.nodes().iter().enumerate() {
+            if !has_new_queries && !self.follows_keys[index] {
+                continue;
+            }
             let mut value = self.bound(program, node.op(), node.ty(), region);
             if node.ty() == Type::Bool
                 && value.coverage() == Coverage::Partial
@@ -60,7 +77,7 @@ impl<'p> Classifier<'p> {
                 value = coverage.into();
                 self.took_shortcut = true;
             }
-            self.values.push(value);
+            self.values[index] = value;
         }
         self.values.last().map_or(Coverage::Partial, Interval::coverage)
     }

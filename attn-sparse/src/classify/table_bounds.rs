@@ -1,4 +1,6 @@
-//! The least and greatest entry of any range of a table, in constant time.
+//! The least and greatest entry of any range of a table, in logarithmic time.
+
+use std::ops::Range;
 
 use attn_api::ir::{TableData, Type};
 
@@ -14,7 +16,7 @@ const NO_ENTRIES: Bounds = (i32::MAX, i32::MIN);
 
 pub(super) struct TableBounds<'p> {
     table: &'p TableData,
-    /// Level `n` holds the bounds of `2^n` blocks, from each block.
+    /// Level `n` holds the bounds of each whole, aligned run of `2^n` blocks.
     levels: Vec<Vec<Bounds>>,
 }
 
@@ -22,10 +24,8 @@ impl<'p> TableBounds<'p> {
     pub(super) fn new(table: &'p TableData) -> Self {
         let blocks = table.words().chunks_exact(BLOCK).map(|block| scan(table.ty(), block));
         let mut levels = vec![blocks.collect::<Vec<_>>()];
-        let mut width = 1;
-        while let Some(below) = levels.last().filter(|below| below.len() > width) {
-            levels.push(below.iter().zip(&below[width..]).map(|(&a, &b)| join(a, b)).collect());
-            width *= 2;
+        while let Some(below) = levels.last().filter(|below| below.len() > 1) {
+            levels.push(below.chunks_exact(2).map(|pair| join(pair[0], pair[1])).collect());
         }
         Self { table, levels }
     }
@@ -41,17 +41,27 @@ impl<'p> TableBounds<'p> {
         let (low, high) = if blocks.is_empty() {
             scan(ty, &words[start..end])
         } else {
-            let level = blocks.len().ilog2() as usize;
-            let inner = &self.levels[level];
             let before = scan(ty, &words[start..blocks.start * BLOCK]);
             let after = scan(ty, &words[blocks.end * BLOCK..end]);
-            join(join(before, after), join(inner[blocks.start], inner[blocks.end - (1 << level)]))
+            join(join(before, after), self.over_blocks(blocks))
         };
         let float = |key: i32| f32::from_bits(ordered(ty, key.cast_unsigned()).cast_unsigned());
         match ty {
             Type::F32 => Interval::floats(float(low), float(high)),
             Type::I32 | Type::Bool => Interval::Ints(low.into(), high.into()),
         }
+    }
+
+    fn over_blocks(&self, mut runs: Range<usize>) -> Bounds {
+        let mut bounds = NO_ENTRIES;
+        for level in &self.levels {
+            if runs.is_empty() {
+                break;
+            }
+            bounds = join(bounds, join(level[runs.start], level[runs.end - 1]));
+            runs = runs.start.div_ceil(2)..runs.end / 2;
+        }
+        bounds
     }
 }
 

@@ -44,7 +44,10 @@ impl Documents {
                     start += len as i32;
                 }
             }
-            let documents = spans.iter().zip(0..).flat_map(|(span, id)| repeat_n(id, span.len()));
+            // Counting the tokens lets the table be filled in place, with no copy.
+            let mut ids = spans.iter().zip(0..).flat_map(|(span, id)| repeat_n(id, span.len()));
+            let total: usize = spans.iter().map(|span| span.len()).sum();
+            let documents = (0..total).map(|_| ids.next().unwrap_or_default());
             DocumentTables {
                 tokens,
                 documents: Table::new(documents),

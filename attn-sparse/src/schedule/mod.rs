@@ -9,6 +9,7 @@ use std::ops::Range;
 use attn_api::backend::Problem;
 use attn_api::{Error, Result};
 
+use crate::invalid;
 use tile_map::TileMap;
 pub use tiling::{Splitting, Tiling};
 
@@ -128,7 +129,7 @@ impl Schedule {
         let (folded, group) = (tiling.folded_heads(), problem.group_size());
         if folded != 1 && folded != group {
             let reason = format!("it folds {folded} heads, but the problem's groups have {group}");
-            return Err(Error::InvalidOption { option: "tiling", reason });
+            return invalid("tiling", reason);
         }
         if problem.q().shape().contains(&0) {
             return Ok(Self { tiling, runs: Vec::new(), items: Vec::new(), merges: Vec::new() });
@@ -142,6 +143,9 @@ impl Schedule {
             try_push(&mut tiles_before, sum)?;
         }
 
+        let row_tiles: usize =
+            problem.sequences().map(|sequence| tiling.row_tiles(&sequence)).sum();
+        try_reserve(&mut schedule.items, row_tiles * (problem.q_heads() / folded))?;
         for sequence in problem.sequences().filter(|sequence| sequence.rows() > 0) {
             for head in (0..problem.q_heads()).step_by(tiling.folded_heads()) {
                 for index in 0..tiling.row_tiles(&sequence) {
@@ -149,10 +153,7 @@ impl Schedule {
                     let tiles = (tiles_before[runs.end] - tiles_before[runs.start]) as u32;
                     let [sequence, head, index] = [sequence.index(), head, index].map(|n| n as u32);
                     let row_tile = RowTile { sequence, head, index };
-                    try_push(
-                        &mut schedule.items,
-                        WorkItem { row_tile, runs, tiles, partial: None },
-                    )?;
+                    schedule.items.push(WorkItem { row_tile, runs, tiles, partial: None });
                 }
             }
         }
@@ -204,25 +205,30 @@ impl Schedule {
         let kv_head = |item: &WorkItem| {
             (item.row_tile.sequence(), item.row_tile.head() / problem.group_size())
         };
-        let mut groups: Vec<Vec<WorkItem>> = Vec::new();
-        let mut room = 0_usize;
+        let mut groups: Vec<Range<usize>> = Vec::new();
+        let (mut room, mut end) = (0_usize, 0);
         for items in self.items.chunk_by(|a, b| kv_head(a) == kv_head(b)) {
             let bytes =
                 problem.sequence(items[0].row_tile.sequence()).kv_len().saturating_mul(key_bytes);
+            end += items.len();
             match groups.last_mut() {
-                Some(group) if bytes <= room => group.extend_from_slice(items),
+                Some(group) if bytes <= room => group.end = end,
                 _ => {
-                    groups.push(items.to_vec());
+                    groups.push(end - items.len()..end);
                     room = cache_bytes;
                 }
             }
             room = room.saturating_sub(bytes);
         }
-        groups.iter_mut().for_each(|group| group.sort_by_key(|item| Reverse(item.tiles)));
+        for group in &groups {
+            self.items[group.clone()].sort_by_key(|item| Reverse(item.tiles));
+        }
         // The last group's short items fill the gaps, so among equals the largest group goes last.
-        groups.sort_by_key(|group| (Reverse(group[0].tiles), group.len()));
-        self.items.clear();
-        self.items.extend(groups.into_iter().flatten());
+        groups.sort_by_key(|group| (Reverse(self.items[group.start].tiles), group.len()));
+        if !groups.is_sorted_by_key(|group| group.start) {
+            self.items =
+                groups.into_iter().map(|group| &self.items[group]).collect::<Vec<_>>().concat();
+        }
     }
 
     /// The tile shape.
@@ -261,9 +267,11 @@ impl Schedule {
     }
 }
 
+fn try_reserve<T>(list: &mut Vec<T>, more: usize) -> Result<()> {
+    let bytes = list.len().saturating_add(more).saturating_mul(size_of::<T>());
+    list.try_reserve(more).map_err(|_| Error::OutOfMemory { bytes })
+}
+
 fn try_push<T>(list: &mut Vec<T>, item: T) -> Result<()> {
-    let bytes = list.len().saturating_mul(2 * size_of::<T>());
-    list.try_reserve(1).map_err(|_| Error::OutOfMemory { bytes })?;
-    list.push(item);
-    Ok(())
+    try_reserve(list, 1).map(|()| list.push(item))
 }

@@ -9,6 +9,9 @@ use attn_api::{Coverage, Region, Result};
 use super::{TileRun, Tiling, try_push};
 use crate::Classifier;
 
+/// Row tiles that are searched together, since neighbours see nearly the same keys.
+const STRIP: usize = 16;
+
 /// The runs of every row tile, stored once for all the heads and sequences that the mask treats
 /// alike.
 pub(super) struct TileMap {
@@ -43,22 +46,47 @@ impl TileMap {
                 continue;
             }
             for head in (0..problem.q_heads()).step_by(heads_per_list) {
-                for row_tile in 0..tiling.row_tiles(&sequence) {
-                    let mut row = RowOfTiles {
-                        classifier: &mut classifier,
-                        sequence,
-                        heads: head..head + heads_per_list,
-                        queries: tiling.queries(&sequence, row_tile),
-                        tile_keys: tiling.keys(),
-                        first_run: map.runs.len(),
-                        runs: &mut map.runs,
-                    };
-                    row.bisect(tiling.band_tiles(problem, &sequence, row_tile))?;
-                    try_push(&mut map.list_ends, map.runs.len())?;
+                let heads = head..head + heads_per_list;
+                let mut search = Search { classifier: &mut classifier, tiling, sequence, heads };
+                let row_tiles = tiling.row_tiles(&sequence);
+                for first in (0..row_tiles).step_by(STRIP) {
+                    map.add_strip(problem, &mut search, first..row_tiles.min(first + STRIP))?;
                 }
             }
         }
         Ok(map)
+    }
+
+    /// Searches the row tiles together, and then each one only where that left a doubt.
+    fn add_strip(
+        &mut self,
+        problem: &Problem,
+        search: &mut Search<'_, '_>,
+        row_tiles: Range<usize>,
+    ) -> Result<()> {
+        let (tiling, sequence) = (search.tiling, search.sequence);
+        let band = |row_tile| tiling.band_tiles(problem, &sequence, row_tile);
+        let queries = |row_tile| tiling.queries(&sequence, row_tile);
+        let bands = row_tiles.clone().map(band).filter(|tiles| !tiles.is_empty());
+        let reach = bands.reduce(|first, last| first.start..last.end).unwrap_or_default();
+        let all_queries = queries(row_tiles.start).start..queries(row_tiles.end - 1).end;
+        let mut shared = Vec::new();
+        search.bisect(&all_queries, reach, &mut RunList { first: 0, runs: &mut shared })?;
+
+        for row_tile in row_tiles.clone() {
+            let (band, queries) = (band(row_tile), queries(row_tile));
+            let mut own = RunList { first: self.runs.len(), runs: &mut self.runs };
+            for run in &shared {
+                let tiles = run.tiles().start.max(band.start)..run.tiles().end.min(band.end);
+                if run.is_masked && row_tiles.len() > 1 {
+                    search.bisect(&queries, tiles, &mut own)?;
+                } else if !tiles.is_empty() {
+                    own.append(TileRun::new(tiles, run.is_masked))?;
+                }
+            }
+            try_push(&mut self.list_ends, self.runs.len())?;
+        }
+        Ok(())
     }
 
     /// The indices of the runs of one row tile, whose first query head is `head`.
@@ -88,37 +116,48 @@ fn steers_classification(problem: &Problem, coord: Coord) -> bool {
     readers.any(|op| op.inputs().any(|input| nodes[input.index()].op() == Op::Coord(coord)))
 }
 
-struct RowOfTiles<'a, 'p> {
+/// Classifies the key tiles of some heads of one sequence.
+struct Search<'a, 'p> {
     classifier: &'a mut Classifier<'p>,
+    tiling: Tiling,
     sequence: Sequence,
     heads: Range<usize>,
-    queries: Range<usize>,
-    tile_keys: usize,
-    first_run: usize,
-    runs: &'a mut Vec<TileRun>,
 }
 
-impl RowOfTiles<'_, '_> {
-    fn bisect(&mut self, tiles: Range<usize>) -> Result<()> {
+impl Search<'_, '_> {
+    fn bisect(
+        &mut self,
+        queries: &Range<usize>,
+        tiles: Range<usize>,
+        found: &mut RunList<'_>,
+    ) -> Result<()> {
         if tiles.is_empty() {
             return Ok(());
         }
-        let end = tiles.end.saturating_mul(self.tile_keys).min(self.sequence.kv_len());
-        let keys = tiles.start * self.tile_keys..end;
-        let region = Region::new(self.sequence, self.heads.clone(), self.queries.clone(), keys);
+        let end = tiles.end.saturating_mul(self.tiling.keys()).min(self.sequence.kv_len());
+        let keys = tiles.start * self.tiling.keys()..end;
+        let region = Region::new(self.sequence, self.heads.clone(), queries.clone(), keys);
         match self.classifier.classify_program(&region) {
             Coverage::Empty => Ok(()),
             Coverage::Partial if tiles.len() > 1 => {
                 let middle = tiles.start + tiles.len() / 2;
-                self.bisect(tiles.start..middle)?;
-                self.bisect(middle..tiles.end)
+                self.bisect(queries, tiles.start..middle, found)?;
+                self.bisect(queries, middle..tiles.end, found)
             }
-            coverage => self.append(TileRun::new(tiles, coverage == Coverage::Partial)),
+            coverage => found.append(TileRun::new(tiles, coverage == Coverage::Partial)),
         }
     }
+}
 
+/// The list that starts at `runs[first]`, and grows at the end.
+struct RunList<'a> {
+    runs: &'a mut Vec<TileRun>,
+    first: usize,
+}
+
+impl RunList<'_> {
     fn append(&mut self, run: TileRun) -> Result<()> {
-        match self.runs[self.first_run..].last_mut() {
+        match self.runs[self.first..].last_mut() {
             Some(last) if last.end == run.start && last.is_masked == run.is_masked => {
                 last.end = run.end;
                 Ok(())

@@ -18,13 +18,13 @@ fn random_problem(rng: &mut SmallRng) -> Problem {
     let mut shape = [batch, kv_heads * group, kv_heads, 0, 0];
     let mut lengths =
         |most: usize| (0..batch).map(|_| rng.random_range(0..=most)).collect::<Vec<_>>();
-    let (q_lens, kv_lens) = (lengths(14), lengths(30));
+    let (q_lens, kv_lens) = (lengths(24), lengths(30));
     let bounds = |lens: &[usize]| (0..=batch).map(|n| lens[..n].iter().sum()).collect::<Vec<_>>();
     let mut attention = Options::new();
     match rng.random_range(0..3) {
         0 => [shape[3], shape[4]] = [q_lens[0], kv_lens[0]],
         1 => {
-            [shape[3], shape[4]] = [14, 30];
+            [shape[3], shape[4]] = [24, 30];
             attention = attention.q_lens(&q_lens).kv_lens(&kv_lens);
         }
         _ => {
