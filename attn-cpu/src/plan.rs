@@ -42,8 +42,9 @@ impl Plan {
         let tiling = tiling(problem, hints, queries, keys)?;
         let rows = tiling.rows().min(queries.saturating_mul(tiling.folded_heads()));
 
-        let min_keys = if rows <= FEW_ROWS { 256 } else { 1024 };
-        let balanced = Splitting::Balanced { items: ITEMS, min_tiles: min_keys / tiling.keys() };
+        // A few rows are bound by memory, which fewer cores fill, and are quick to merge.
+        let (items, min_keys) = if rows <= FEW_ROWS { (ITEMS / 2, 512) } else { (ITEMS, 1024) };
+        let balanced = Splitting::Balanced { items, min_tiles: min_keys / tiling.keys() };
         let splitting = hints.splits().map_or(balanced, Splitting::Always);
         let mut schedule = Schedule::new(problem, tiling, splitting)?;
         schedule.balance(problem, SHARED_CACHE_BYTES);

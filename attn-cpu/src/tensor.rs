@@ -198,10 +198,6 @@ impl<'a> Rows<'a> {
         Self { first, count: rows.len(), ..*self }
     }
 
-    pub(crate) fn following(&self) -> Self {
-        Self { first: Row { start: self.address(self.count), ..self.first }, count: 0, ..*self }
-    }
-
     /// Widens the rows into `out`, `stride` vectors apart, each padded with 0 to whole vectors.
     pub(crate) fn pack<S: Simd>(self, simd: S, out: &mut [S::Vector], stride: usize) -> Rows<'_> {
         let vectors = self.width().div_ceil(S::LANES);

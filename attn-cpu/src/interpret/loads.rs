@@ -94,9 +94,7 @@ impl Walk<'_> {
                 self.read_row(simd, lane, row);
             }
             if lanes == Lanes::Rows {
-                for index in 0..vectors {
-                    simd.transpose(&staging[index..], vectors, &mut out[index * S::LANES..], 1);
-                }
+                simd.transpose_rows(staging, vectors, out);
             }
         });
     }

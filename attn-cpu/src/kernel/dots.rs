@@ -4,13 +4,13 @@
 //! product prefetches what the next one reads.
 
 use super::Lines;
+use super::ahead::Ahead;
 use crate::element::{Element, with_element};
 use crate::simd::{Simd, vectorized};
 use crate::tensor::Rows;
 
 /// Lines in a panel.
 pub(super) const PANEL: usize = 4;
-const CACHE_LINE: usize = 64;
 
 /// Calls `$function::<_, T, R, W>` for a register tile of `R = $rows` rows by `W` keys or vectors.
 macro_rules! with_register_tile {
@@ -32,10 +32,10 @@ pub(super) fn scores<S: Simd>(
     queries: Lines<'_, S::Vector>,
     keys: Rows<'_>,
     scores: Lines<'_, S::Vector>,
-    next: Rows<'_>,
+    ahead: &mut Ahead,
 ) {
     assert!(keys.is_vectors::<S>());
-    with_register_tile!(keys.dtype(), rows, tiled_scores(simd, queries, keys, scores, next));
+    with_register_tile!(keys.dtype(), rows, tiled_scores(simd, queries, keys, scores, ahead));
 }
 
 /// `out[row] = out[row] * rescale[row] + sum(weights[row][key] * values[key])`, for values that
@@ -46,11 +46,11 @@ pub(super) fn accumulate<S: Simd>(
     weights: Lines<'_, S::Vector>,
     values: Rows<'_>,
     out: Lines<'_, S::Vector>,
-    next: Rows<'_>,
+    ahead: &mut Ahead,
 ) {
     assert!(values.is_vectors::<S>());
     let (dtype, rows) = (values.dtype(), rescale.len());
-    with_register_tile!(dtype, rows, tiled_accumulate(simd, rescale, weights, values, out, next));
+    with_register_tile!(dtype, rows, tiled_accumulate(simd, rescale, weights, values, out, ahead));
 }
 
 /// # Safety
@@ -69,7 +69,7 @@ fn tiled_scores<S: Simd, T: Element, const R: usize, const W: usize>(
     queries: Lines<'_, S::Vector>,
     keys: Rows<'_>,
     scores: Lines<'_, S::Vector>,
-    next: Rows<'_>,
+    ahead: &mut Ahead,
 ) {
     vectorized!(simd, {
         let vectors = keys.width() / S::LANES;
@@ -77,20 +77,18 @@ fn tiled_scores<S: Simd, T: Element, const R: usize, const W: usize>(
             std::array::from_fn(|row| &queries.vectors[row * queries.stride..][..vectors]);
         let (stride, last) = (scores.stride * S::LANES, keys.count() - 1);
         let scores: &mut [f32] = bytemuck::cast_slice_mut(scores.vectors);
-        let vector_bytes = S::LANES * size_of::<T>();
+        let mut cursor = *ahead;
         for first in (0..=last).step_by(W) {
             let rows: [_; W] = std::array::from_fn(|w| keys.address((first + w).min(last)));
-            let ahead = next.address(first);
             let mut tile = [[simd.zero(); W]; R];
             for index in 0..vectors {
-                for line in 0..(W * vector_bytes).div_ceil(CACHE_LINE) {
-                    simd.prefetch(ahead.wrapping_add(index * W * vector_bytes + line * CACHE_LINE));
-                }
+                cursor.advance(simd, W * S::LANES * size_of::<T>());
+                let factors: [_; R] = std::array::from_fn(|row| queries[row][index]);
                 for w in 0..W {
                     // SAFETY: this is one of the keys, each of which is `vectors` vectors of `T`.
                     let key = unsafe { load::<S, T>(simd, rows[w], index) };
                     for row in 0..R {
-                        tile[row][w] = simd.mul_add(queries[row][index], key, tile[row][w]);
+                        tile[row][w] = simd.pin(simd.mul_add(factors[row], key, tile[row][w]));
                     }
                 }
             }
@@ -103,6 +101,7 @@ fn tiled_scores<S: Simd, T: Element, const R: usize, const W: usize>(
                 scores[row * stride + first..][..W].copy_from_slice(sums);
             }
         }
+        *ahead = cursor;
     });
 }
 
@@ -112,7 +111,7 @@ fn tiled_accumulate<S: Simd, T: Element, const R: usize, const W: usize>(
     weights: Lines<'_, S::Vector>,
     values: Rows<'_>,
     mut out: Lines<'_, S::Vector>,
-    next: Rows<'_>,
+    ahead: &mut Ahead,
 ) {
     vectorized!(simd, {
         let floats: &[f32] = bytemuck::cast_slice(weights.vectors);
@@ -121,10 +120,10 @@ fn tiled_accumulate<S: Simd, T: Element, const R: usize, const W: usize>(
         let vectors = values.width() / S::LANES;
         let whole = vectors - vectors % W;
         for first in (0..whole).step_by(W) {
-            strip::<S, T, R, W>(simd, rescale, weights, values, first, out.from(0, first), next);
+            strip::<S, T, R, W>(simd, rescale, weights, values, first, out.from(0, first), ahead);
         }
         for first in whole..vectors {
-            strip::<S, T, R, 1>(simd, rescale, weights, values, first, out.from(0, first), next);
+            strip::<S, T, R, 1>(simd, rescale, weights, values, first, out.from(0, first), ahead);
         }
     });
 }
@@ -138,24 +137,23 @@ fn strip<S: Simd, T: Element, const R: usize, const W: usize>(
     values: Rows<'_>,
     first: usize,
     out: Lines<'_, S::Vector>,
-    next: Rows<'_>,
+    ahead: &mut Ahead,
 ) {
     assert!((first + W) * S::LANES <= values.width());
-    let vector_bytes = S::LANES * size_of::<T>();
-    let ahead = next.address(0).wrapping_add(first * values.count() * vector_bytes);
+    let mut cursor = *ahead;
     let mut tile = [[simd.zero(); W]; R];
     for key in 0..values.count() {
-        for line in 0..(W * vector_bytes).div_ceil(CACHE_LINE) {
-            simd.prefetch(ahead.wrapping_add(key * W * vector_bytes + line * CACHE_LINE));
-        }
+        cursor.advance(simd, W * S::LANES * size_of::<T>());
+        let factors: [_; R] = std::array::from_fn(|row| simd.splat(weights[row][key]));
         for w in 0..W {
             // SAFETY: this is one of the values, and the vector is inside its width.
             let value = unsafe { load::<S, T>(simd, values.address(key), first + w) };
             for row in 0..R {
-                tile[row][w] = simd.mul_add(simd.splat(weights[row][key]), value, tile[row][w]);
+                tile[row][w] = simd.pin(simd.mul_add(factors[row], value, tile[row][w]));
             }
         }
     }
+    *ahead = cursor;
     for (row, sums) in tile.iter().enumerate() {
         for (out, &sum) in out.vectors[row * out.stride..][..W].iter_mut().zip(sums) {
             *out = simd.mul_add(*out, rescale[row], sum);

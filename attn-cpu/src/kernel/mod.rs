@@ -5,11 +5,13 @@
 //! the softmax while it is in the level-1 cache. [`Lanes`] says what a vector's lanes are; only the
 //! products differ between its two kinds.
 
+mod ahead;
 mod dots;
 mod forward;
 mod outer;
 mod results;
 mod softmax;
+mod state;
 
 use std::ops::Range;
 

@@ -1,11 +1,13 @@
 //! The two products with rows in the lanes.
 //!
 //! Both are one micro-kernel of outer products: an element of a key or a value, broadcast, times
-//! vectors of queries or weights. So keys and values are never transposed.
+//! vectors of queries or weights. So keys and values are never transposed. Each product prefetches
+//! a byte of the next tile for each element that it reads, so four panels cover a tile of f32.
 
 use attn_api::DType;
 
 use super::Lines;
+use super::ahead::Ahead;
 use crate::simd::{Simd, vectorized};
 use crate::tensor::Rows;
 
@@ -35,8 +37,9 @@ pub(super) fn scores<S: Simd>(
     keys: Rows<'_>,
     features: usize,
     scores: Lines<'_, S::Vector>,
+    ahead: &mut Ahead,
 ) {
-    with_register_tile!(lines, tiled_scores(simd, queries, keys, features, scores));
+    with_register_tile!(lines, tiled_scores(simd, queries, keys, features, scores, ahead));
 }
 
 /// `out[line][feature] = out[line][feature] * rescale[line] + sum(values[key][feature] *
@@ -47,8 +50,12 @@ pub(super) fn accumulate<S: Simd>(
     weights: Lines<'_, S::Vector>,
     values: Rows<'_>,
     out: Lines<'_, S::Vector>,
+    ahead: &mut Ahead,
 ) {
-    with_register_tile!(rescale.len(), tiled_accumulate(simd, rescale, weights, values, out));
+    with_register_tile!(
+        rescale.len(),
+        tiled_accumulate(simd, rescale, weights, values, out, ahead)
+    );
 }
 
 fn tiled_scores<S: Simd, const M: usize, const N: usize>(
@@ -57,12 +64,14 @@ fn tiled_scores<S: Simd, const M: usize, const N: usize>(
     keys: Rows<'_>,
     features: usize,
     scores: Lines<'_, S::Vector>,
+    ahead: &mut Ahead,
 ) {
     assert!(keys.dtype() == DType::F32 && keys.is_vectors::<S>() && features <= keys.width());
     vectorized!(simd, {
         let queries = first_lines::<_, N>(&queries, features);
         let last = keys.count() - 1;
         for first in (0..=last).step_by(M) {
+            ahead.advance(simd, M * keys.width());
             let columns = std::array::from_fn(|m| keys.address((first + m).min(last)).cast());
             // SAFETY: each column is a row of at least `features` neighbouring floats.
             let tile = unsafe { multiply::<S, M, N>(simd, columns, 1, queries) };
@@ -82,6 +91,7 @@ fn tiled_accumulate<S: Simd, const M: usize, const N: usize>(
     weights: Lines<'_, S::Vector>,
     values: Rows<'_>,
     out: Lines<'_, S::Vector>,
+    ahead: &mut Ahead,
 ) {
     assert!(values.dtype() == DType::F32 && values.is_vectors::<S>());
     vectorized!(simd, {
@@ -90,6 +100,7 @@ fn tiled_accumulate<S: Simd, const M: usize, const N: usize>(
         let stride = values.stride() / size_of::<f32>() as isize;
         let last = values.width() - 1;
         for first in (0..=last).step_by(M) {
+            ahead.advance(simd, M * values.count());
             let feature = |m| if M <= S::LANES { first + m } else { last.min(first + m) };
             let columns = std::array::from_fn(|m| start.wrapping_add(feature(m)));
             // SAFETY: each column is one feature of `count` rows. It is inside the width, which is
@@ -123,16 +134,29 @@ unsafe fn multiply<S: Simd, const M: usize, const N: usize>(
     lines: [&[S::Vector]; N],
 ) -> [[S::Vector; M]; N] {
     let mut tile = [[simd.zero(); M]; N];
-    for k in 0..lines[0].len() {
-        for m in 0..M {
+    let depth = lines[0].len();
+    macro_rules! step {
+        ($k:expr) => {
             // SAFETY: `k` is below the length that the caller vouches for.
-            let element = simd.splat(unsafe { *columns[m].offset(k as isize * stride) });
-            for n in 0..N {
+            let vectors: [_; N] = std::array::from_fn(|n| unsafe { *lines[n].get_unchecked($k) });
+            for m in 0..M {
                 // SAFETY: as above.
-                let vector = unsafe { *lines[n].get_unchecked(k) };
-                tile[n][m] = simd.mul_add(element, vector, tile[n][m]);
+                let element = simd.splat(unsafe { *columns[m].offset($k as isize * stride) });
+                for n in 0..N {
+                    tile[n][m] = simd.pin(simd.mul_add(element, vectors[n], tile[n][m]));
+                }
             }
-        }
+        };
+    }
+    // Unrolled, the loop is short enough for a branch predictor to foresee its end.
+    for four in 0..depth / 4 {
+        step!(4 * four);
+        step!(4 * four + 1);
+        step!(4 * four + 2);
+        step!(4 * four + 3);
+    }
+    for k in depth - depth % 4..depth {
+        step!(k);
     }
     tile
 }

@@ -38,18 +38,34 @@ impl Exponential {
         Self { to_base_2, least: -126.0 / to_base_2 }
     }
 
+    /// Of each `score - maximum`. The steps of several are interleaved, since one alone is a chain
+    /// too long for a processor to overlap with the next.
     #[inline(always)]
-    fn of<S: Simd>(self, simd: S, x: S::Vector) -> S::Vector {
+    fn of<S: Simd, const N: usize>(
+        self,
+        simd: S,
+        scores: [S::Vector; N],
+        maximum: S::Vector,
+    ) -> [S::Vector; N] {
         let (factor, rounder) = (simd.splat(self.to_base_2), simd.splat(Self::ROUNDER));
-        let x = simd.max(simd.splat(self.least), x);
-        let rounded = simd.mul_add(x, factor, rounder);
-        let fraction = simd.mul_add(x, factor, simd.sub(rounder, rounded));
-        // The exponent field holds one too few, and is 0 at `least`; the polynomial is doubled.
-        let mut power = simd.splat(2.0 * Self::POLYNOMIAL[0]);
-        for coefficient in &Self::POLYNOMIAL[1..] {
-            power = simd.mul_add(power, fraction, simd.splat(2.0 * coefficient));
+        let (mut rounded, mut fractions) = (scores, scores);
+        for i in 0..N {
+            let x = simd.max(simd.splat(self.least), simd.sub(scores[i], maximum));
+            rounded[i] = simd.mul_add(x, factor, rounder);
+            fractions[i] = simd.mul_add(x, factor, simd.sub(rounder, rounded[i]));
         }
-        simd.mul(power, simd.shift_into_exponent(rounded))
+        // The exponent field holds one too few, and is 0 at `least`; the polynomial is doubled.
+        let mut powers = [simd.splat(2.0 * Self::POLYNOMIAL[0]); N];
+        for coefficient in &Self::POLYNOMIAL[1..] {
+            for i in 0..N {
+                powers[i] =
+                    simd.pin(simd.mul_add(powers[i], fractions[i], simd.splat(2.0 * coefficient)));
+            }
+        }
+        for i in 0..N {
+            powers[i] = simd.mul(powers[i], simd.shift_into_exponent(rounded[i]));
+        }
+        powers
     }
 }
 
@@ -66,15 +82,15 @@ pub(super) fn update<S: Simd>(
     rescale: &mut S::Vector,
 ) {
     vectorized!(simd, {
-        let (fours, rest) = scores.as_chunks::<4>();
+        let (fours, rest) = scores.as_chunks_mut::<4>();
         let mut most = [*maximum; 4];
-        for four in fours {
+        for four in &*fours {
             for i in 0..4 {
                 most[i] = simd.max(most[i], four[i]);
             }
         }
         let mut most = simd.max(simd.max(most[0], most[1]), simd.max(most[2], most[3]));
-        for &score in rest {
+        for &score in &*rest {
             most = simd.max(most, score);
         }
         // A NaN may have replaced a larger score, but then the row's sum is NaN in any case.
@@ -86,11 +102,16 @@ pub(super) fn update<S: Simd>(
         }
 
         let mut added = simd.zero();
-        for score in scores {
-            *score = exponential.of(simd, simd.sub(*score, most));
+        for four in fours {
+            *four = exponential.of(simd, *four, most);
+            added =
+                simd.add(added, simd.add(simd.add(four[0], four[1]), simd.add(four[2], four[3])));
+        }
+        for score in rest {
+            [*score] = exponential.of(simd, [*score], most);
             added = simd.add(added, *score);
         }
-        *rescale = exponential.of(simd, simd.sub(*maximum, most));
+        [*rescale] = exponential.of(simd, [*maximum], most);
         *sum = simd.mul_add(*sum, *rescale, added);
         *maximum = most;
     });

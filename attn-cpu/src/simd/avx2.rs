@@ -1,3 +1,4 @@
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use half::{bf16, f16};
@@ -44,6 +45,19 @@ impl Simd for Avx2 {
         }
         // SAFETY: `detect` found these features.
         unsafe { enabled(body) }
+    }
+
+    #[inline(always)]
+    fn pin(self, a: __m256) -> __m256 {
+        #[inline]
+        #[target_feature(enable = "avx")]
+        fn opaque(mut a: __m256) -> __m256 {
+            // SAFETY: the template is a comment, so no instruction runs.
+            unsafe { asm!("/* {} */", inout(ymm_reg) a, options(nostack, preserves_flags)) };
+            a
+        }
+        // SAFETY: `detect` found AVX2.
+        unsafe { opaque(a) }
     }
 
     intrinsics! {

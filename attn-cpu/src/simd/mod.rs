@@ -73,6 +73,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// The sum of each vector's lanes.
     fn sum_each(self, vectors: [Self::Vector; 4]) -> [f32; 4];
 
+    /// Gives `a`, computed before any load that follows. A register tile that fills every register
+    /// would spill if the compiler moved a load up.
+    #[inline(always)]
+    fn pin(self, a: Self::Vector) -> Self::Vector {
+        a
+    }
+
     /// Hints that the cache line at `address`, which need not be valid, will be read soon.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
@@ -109,6 +116,14 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn zero(self) -> Self::Vector {
         self.splat(0.0)
+    }
+
+    /// Turns `LANES` rows of `vectors` vectors into one vector for each column.
+    #[inline(always)]
+    fn transpose_rows(self, rows: &[Self::Vector], vectors: usize, columns: &mut [Self::Vector]) {
+        for index in 0..vectors {
+            self.transpose(&rows[index..], vectors, &mut columns[index * Self::LANES..], 1);
+        }
     }
 
     /// Makes lane `j` of `to[i * to_stride]` lane `i` of `from[j * from_stride]`.
