@@ -40,32 +40,35 @@ pub(super) fn work<S: Simd>(simd: S, job: &Job<'_>, queue: &Queue) {
         registers(&plan.score).unwrap_or(0),
         registers(&plan.mask).unwrap_or(0),
     ];
-    scratch::with_buffers(lens, |[q, out, maxima, sums, staging, scores, kept, k, v, score, mask]| {
-        let lines = |vectors, stride| Lines { vectors, stride };
-        let interpreter = |compiled, program, registers| {
-            Some(Interpreter::new(simd, compiled?, program?, problem, &job.tensors, registers))
-        };
-        let state = State {
-            simd,
-            lanes: Lanes::Rows,
-            sizes,
-            exponential: Exponential::new(softmax::score_unit(problem)),
-            q: lines(q, 0),
-            out: lines(out, 0),
-            maxima,
-            sums,
-            scores: lines(scores, steps),
-            kept: lines(kept, steps),
-            score: interpreter(plan.score.as_ref(), problem.score(), score),
-            mask: interpreter(plan.mask.as_ref(), problem.mask(), mask),
-        };
-        let packed = [lines(k, packed[0]), lines(v, packed[1])];
-        let queries = Vec::with_capacity(plan.rows);
-        let mut worker = Worker { simd, job, queries, packed, staging, state };
-        while let Some(index) = queue.take() {
-            worker.run(&plan.schedule.items()[index]);
-        }
-    });
+    scratch::with_buffers(
+        lens,
+        |[q, out, maxima, sums, staging, scores, kept, k, v, score, mask]| {
+            let lines = |vectors, stride| Lines { vectors, stride };
+            let interpreter = |compiled, program, registers| {
+                Some(Interpreter::new(simd, compiled?, program?, problem, &job.tensors, registers))
+            };
+            let state = State {
+                simd,
+                lanes: Lanes::Rows,
+                sizes,
+                exponential: Exponential::new(softmax::score_unit(problem)),
+                q: lines(q, 0),
+                out: lines(out, 0),
+                maxima,
+                sums,
+                scores: lines(scores, steps),
+                kept: lines(kept, steps),
+                score: interpreter(plan.score.as_ref(), problem.score(), score),
+                mask: interpreter(plan.mask.as_ref(), problem.mask(), mask),
+            };
+            let packed = [lines(k, packed[0]), lines(v, packed[1])];
+            let queries = Vec::with_capacity(plan.rows);
+            let mut worker = Worker { simd, job, queries, packed, staging, state };
+            while let Some(index) = queue.take() {
+                worker.run(&plan.schedule.items()[index]);
+            }
+        },
+    );
 }
 
 struct Worker<'a, S: Simd> {
@@ -117,7 +120,8 @@ impl<S: Simd> Worker<'_, S> {
         let Self { simd, job, ref queries, ref mut staging, ref mut state, .. } = *self;
         state.begin(if live <= FEW_ROWS { Lanes::Keys } else { Lanes::Rows });
         let vectors = job.problem.head_size().div_ceil(S::LANES);
-        for (line, queries) in queries[..live].chunks(state.lanes.rows_per_line::<S>()).enumerate() {
+        for (line, queries) in queries[..live].chunks(state.lanes.rows_per_line::<S>()).enumerate()
+        {
             for (query, staged) in queries.iter().zip(staging.chunks_exact_mut(vectors)) {
                 let position = sequence.q_start() + query.row;
                 let row = job.q.rows(sequence.q_batch(), query.head, position..position + 1);
@@ -126,7 +130,9 @@ impl<S: Simd> Worker<'_, S> {
                     let kv_head = query.head / job.problem.group_size();
                     let factor = q_scales.float([sequence.index(), query.head, 0, 0])
                         * k_scales.float([sequence.index(), kv_head, 0, 0]);
-                    bytemuck::cast_slice_mut(staged).iter_mut().for_each(|q: &mut f32| *q *= factor);
+                    bytemuck::cast_slice_mut(staged)
+                        .iter_mut()
+                        .for_each(|q: &mut f32| *q *= factor);
                 }
             }
             state.begin_line(line, queries.len(), staging);

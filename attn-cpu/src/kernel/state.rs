@@ -115,7 +115,9 @@ impl<S: Simd> State<'_, S> {
         // Queries times keys.
         let (q, scores) = (self.q.from(first, 0), self.scores.from(0, 0));
         match lanes {
-            Lanes::Rows => outer::scores(simd, count, q, keys, self.sizes[0], scores, &mut ahead[0]),
+            Lanes::Rows => {
+                outer::scores(simd, count, q, keys, self.sizes[0], scores, &mut ahead[0])
+            }
             Lanes::Keys => dots::scores(simd, count, q, keys, scores, &mut ahead[0]),
         }
 
