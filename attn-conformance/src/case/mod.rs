@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use attn_api::backend::Problem;
 use attn_api::expr::{Coords, F32};
-use attn_api::{Attention, DType, Layout, SparseMask, Tensors, ViewMut};
+use attn_api::{Attention, DType, Layout, SparseMask, Tensors, View, ViewMut};
 
 pub use file::case_files;
 pub use random::Shape;
@@ -252,11 +252,18 @@ impl Case {
 
     /// Has attn-api check and lower the case.
     pub(crate) fn problem(&self) -> Result<Problem> {
-        let attention = self.attention();
+        Ok(self.lower(&self.attention())?.0)
+    }
+
+    /// The problem, and the tensors that its programs read.
+    pub(crate) fn lower<'a>(
+        &'a self,
+        attention: &'a Attention<HostTensor>,
+    ) -> Result<(Problem, Vec<View<'a>>)> {
         let attention = attention.try_map(|_, tensor| Result::<_>::Ok(tensor.view()))?;
         let out = ViewMut::placeholder(Layout::new(self.out_dtype, &self.out_shape())?)?;
         let tensors = Tensors::new(self.q.view(), self.k.view(), self.v.view(), out);
-        Ok(Problem::new(&attention, tensors)?)
+        Ok(Problem::with_tensors(&attention, tensors)?)
     }
 }
 

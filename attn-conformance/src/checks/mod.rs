@@ -5,10 +5,13 @@
 //! the types.
 
 mod build;
+mod expressions;
 mod layouts;
+mod library;
 mod numerics;
 mod options;
 mod probes;
+mod recipe;
 mod sequences;
 mod visibility;
 
@@ -115,9 +118,41 @@ impl Checks {
 }
 
 pub(crate) fn all() -> Vec<Check> {
-    let groups =
-        [probes::add, visibility::add, sequences::add, numerics::add, layouts::add, options::add];
+    let groups = [
+        probes::add,
+        visibility::add,
+        sequences::add,
+        numerics::add,
+        layouts::add,
+        options::add,
+        expressions::add,
+        library::add,
+    ];
     let mut checks = Checks::default();
     groups.iter().for_each(|add| add(&mut checks));
     checks.0
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn names_are_distinct() {
+        let checks = all();
+        assert_eq!(
+            checks.iter().map(|check| &check.name).collect::<HashSet<_>>().len(),
+            checks.len()
+        );
+    }
+
+    #[test]
+    fn masks_agree_with_their_predicates_and_their_schedules() {
+        for check in all().iter().filter(|check| check.name.contains("mask")) {
+            let checked = (check.build)(DType::F32).and_then(|case| case.check_masks());
+            checked.unwrap_or_else(|error| panic!("{}: {error}", check.name));
+        }
+    }
 }

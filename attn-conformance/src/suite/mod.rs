@@ -141,7 +141,14 @@ impl<'a> Suite<'a> {
     /// environment variable `ATTN_REQUIRE`, a list of names between commas, has it.
     pub fn run_registered(&self) -> Survey {
         let required = env::var_os("ATTN_REQUIRE").unwrap_or_default();
-        let mut survey = Survey::requiring(&required.to_string_lossy());
+        let required = required.to_string_lossy();
+        let names: Vec<&str> = required.split([',', ' ']).filter(|name| !name.is_empty()).collect();
+        self.run_registered_requiring(&names)
+    }
+
+    /// [`run_registered`](Self::run_registered), with these names in place of `ATTN_REQUIRE`.
+    pub fn run_registered_requiring(&self, names: &[&str]) -> Survey {
+        let mut survey = Survey::requiring(names);
         for entry in registry::all() {
             survey.add(entry.name(), entry.open().map(|backend| self.run(&backend)));
         }

@@ -225,8 +225,8 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub(super) fn requiring(names: &str) -> Self {
-        let names = names.split([',', ' ']).filter(|name| !name.is_empty());
+    pub(super) fn requiring(names: &[&str]) -> Self {
+        let names = names.iter().copied();
         Self { reports: Vec::new(), skipped: Vec::new(), missing: names.map(Into::into).collect() }
     }
 
@@ -262,8 +262,7 @@ impl fmt::Display for Survey {
         let reports = self.reports.iter().map(Report::to_string);
         let skipped = self.skipped.iter().map(|(name, why)| format!("{name}: skipped: {why}"));
         let missing = self.missing.iter();
-        let missing =
-            missing.map(|name| format!("FAILED: ATTN_REQUIRE names `{name}`, which did not run"));
+        let missing = missing.map(|name| format!("FAILED: `{name}` is required, but did not run"));
         let nothing = self.reports.is_empty().then(|| "FAILED: no backend ran".into());
         let lines: Vec<String> = reports.chain(skipped).chain(missing).chain(nothing).collect();
         f.write_str(&lines.join("\n"))

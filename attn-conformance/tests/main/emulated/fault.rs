@@ -1,0 +1,94 @@
+//! The mistakes that the emulated backend can make.
+
+macro_rules! faults {
+    ($($(#[$doc:meta])* $fault:ident => $check:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Fault {
+            $($(#[$doc])* $fault,)*
+        }
+
+        /// Each fault, with the checks that are meant to catch it.
+        pub const FAULTS: &[(Fault, &str)] = &[$((Fault::$fault, $check),)*];
+    };
+}
+
+faults! {
+    /// Divides by a sum of 0.
+    EmptyRowIsNan => "empty_row/mask",
+    /// Multiplies a score by log2(e) before it subtracts the maximum.
+    ExponentOverflows => "extreme_bias/both",
+    /// Merges splits by their f32 LSE alone.
+    MergesByLse => "extreme_bias/splits",
+    /// Subtracts a maximum of -inf from itself.
+    EmptyTileIsNan => "empty_tile/first",
+    /// Multiplies the values past `kv_len` by 0.
+    ReadsUnusedValues => "garbage/3_of_128",
+    /// Leaves the rows past `q_len` as they were.
+    SkipsPaddingRows => "garbage/queries",
+    /// Hides a key by adding -inf to its score.
+    AddsTheMask => "hidden_nan/mask",
+    /// Treats a NaN sum as an empty row.
+    TurnsNanToZero => "visible_nan/query",
+    /// Aligns the band to the top left.
+    IgnoresTheOffset => "causal_alignment/default",
+    /// Gives every sequence the first one's offset.
+    SharesOneOffset => "sequence_offset/default",
+    /// Keeps one key too many on the left.
+    WidensTheWindow => "window_edge/left_2",
+    /// The same, only in rows with thousands of keys.
+    WidensLongWindows => "probe/count_keys/long_window",
+    /// Loses the first key of each split but the first.
+    DropsKeyAtSplit => "probe/needle/decode",
+    /// Ignores the window when there is one query.
+    DecodeLosesWindow => "decode/window",
+    /// Wraps a row's element offset at 2^32.
+    WrapsIndices => "index_32_bits",
+    /// Computes 65,535 sequences and heads at most.
+    HasSmallGrid => "grid_limit",
+    /// Keeps its tile whatever shared memory there is.
+    NeedsMuchSharedMemory => "shared_memory/48",
+    /// Takes the features of `k` for neighbours in memory.
+    AssumesUnitStride => "view/all/transposed",
+    /// Leaves out the features after the last whole vector.
+    DropsFeatureTail => "head_size/100_100",
+    /// Gives every head the first one's mask.
+    SharesOneMask => "per_head_mask/heads",
+    /// Writes nothing for a sequence with no keys.
+    SkipsEmptySequences => "ragged/empty_sequences",
+    /// Pairs query head `h` with `h % Hkv`.
+    InterleavesGroups => "group_size/7",
+    /// Sums the weights in f16.
+    SumsInHalf => "half_sums/4096",
+    /// Rounds f32 inputs to tf32.
+    NarrowsInputs => "sums/few_keys/f32",
+    /// Takes `exp2(fma(s, c, -m * c))`, whose rounding residue grows with the scores.
+    LeavesResidue => "large_scores/1e12",
+    /// Takes tanh as `(e^2x - 1) / (e^2x + 1)`.
+    TanhOverflows => "large_scores/softcap",
+    /// Masks the last tile's padding before the score change, not after.
+    ChangesPadding => "padding/softcap",
+    /// Counts the sink in each split.
+    RepeatsTheSink => "sink/last_key",
+    /// Changes its last bits once in 200 runs.
+    Races => "races/prefill/f32",
+    /// Reduces a decoded row over half of its lanes.
+    AssumesSubgroupWidth => "decode/subgroup_width",
+    /// Writes the element after the output.
+    WritesPastTheEnd => "head_size/3_3/decode",
+    /// Takes the workspace for zeros.
+    TrustsTheWorkspace => "decode/subgroup_width",
+    /// Keeps the scale that it was planned with.
+    KeepsPlannedScale => "plan_reuse/scale",
+    /// Gives the LSE in log2.
+    ReportsLog2 => "causal_alignment/default",
+    /// Reads the first sequence's fp8 scales for all.
+    SharesInputScales => "input_scales/by_sequence",
+    /// Divides integers toward zero.
+    TruncatesDivision => "expression/integer_edges",
+    /// Skips a tile whose first and last key are hidden.
+    TrustsTileEnds => "mask/",
+    /// Refuses sinks, which it lists.
+    DeclinesSinks => "sink/last_key",
+    /// Panics on an empty batch.
+    PanicsWhenEmpty => "empty/batch",
+}

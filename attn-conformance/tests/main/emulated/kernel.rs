@@ -1,0 +1,345 @@
+//! Online softmax over tiles and splits, one row at a time.
+
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+
+use attn_api::backend::{Call, Problem, Sequence};
+use attn_api::ir::{BinaryOp, Op, Point, Program, Scalar, UnaryOp};
+use attn_api::{View, f16};
+
+use super::arithmetic::{off_by, to_tf32};
+use super::{Arithmetic, Fault, Fault::*};
+
+const TILE: usize = 64;
+const HIDDEN: f32 = f32::NEG_INFINITY;
+
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    pub arithmetic: Arithmetic,
+    pub fault: Option<Fault>,
+    pub splits: usize,
+    pub planned_scale: f32,
+    pub runs: usize,
+}
+
+/// One query head of one sequence.
+struct Head<'a> {
+    kernel: Kernel,
+    problem: &'a Problem,
+    tensors: &'a [View<'a>],
+    sequence: Sequence,
+    head: usize,
+    /// By key, then feature.
+    k: &'a [f32],
+    /// By feature, then key.
+    v: &'a [Vec<f32>],
+    /// From a dot product to a score.
+    scale: f32,
+    v_scale: f32,
+    sink: f32,
+}
+
+/// A softmax over some keys. Its maximum is a score; with no score change, an unscaled one.
+struct Partial {
+    max: f32,
+    sum: f32,
+    out: Vec<f32>,
+}
+
+impl Kernel {
+    fn has(&self, fault: Fault) -> bool {
+        self.fault == Some(fault)
+    }
+
+    pub fn run(&mut self, mut call: Call<'_>) {
+        self.runs += 1;
+        let (problem, tensors) = (call.problem().clone(), call.tensors().to_vec());
+        let grid = if self.has(HasSmallGrid) { 65_535 } else { usize::MAX };
+        let leftover = call.workspace().map_or(0.0, |scratch| scratch.as_view().get([0; 4]));
+        let mut disturbance = 1.0;
+        if self.has(TrustsTheWorkspace) && self.splits > 1 {
+            disturbance += leftover;
+        }
+        if self.has(Races) && self.runs == 200 {
+            disturbance += f32::EPSILON;
+        }
+
+        for sequence in problem.sequences().take(grid) {
+            if self.has(SkipsEmptySequences) && sequence.kv_len() == 0 {
+                continue;
+            }
+            let rows = if self.has(SkipsPaddingRows) { sequence.q_len() } else { sequence.rows() };
+            let mut loaded = (usize::MAX, Vec::new(), Vec::new());
+            for head in (0..problem.q_heads()).take(grid) {
+                let kv_head = match self.has(InterleavesGroups) {
+                    true => head % problem.kv_heads(),
+                    false => head / problem.group_size(),
+                };
+                if loaded.0 != kv_head {
+                    let (k, v) = self.load(&call, sequence, kv_head);
+                    loaded = (kv_head, k, v);
+                }
+                let [q_scale, k_scale, v_scale] = self.scales(&call, sequence, [head, kv_head]);
+                let scale =
+                    if self.has(KeepsPlannedScale) { self.planned_scale } else { problem.scale() };
+                let attender = Head {
+                    kernel: *self,
+                    problem: &problem,
+                    tensors: &tensors,
+                    sequence,
+                    head,
+                    k: &loaded.1,
+                    v: &loaded.2,
+                    scale: scale * q_scale * k_scale,
+                    v_scale: v_scale * disturbance,
+                    sink: call.sinks().map_or(HIDDEN, |sinks| sinks.get([0, head, 0, 0])),
+                };
+                (0..rows).for_each(|row| attender.write_row(&mut call, row));
+            }
+        }
+        if self.has(WritesPastTheEnd) {
+            let mut out = call.out();
+            let bytes = out.layout().len() * out.layout().dtype().size();
+            // SAFETY: this fault meets packed outputs only, and the suite owns guard bytes after them.
+            unsafe { out.host_ptr().unwrap().add(bytes).write(0) };
+        }
+    }
+
+    fn read(&self, view: View<'_>, mut index: [usize; 4]) -> f32 {
+        if self.has(WrapsIndices) && view.layout().strides()[2] == 1 << 30 {
+            index[2] %= 4;
+        }
+        if self.has(NarrowsInputs) { to_tf32(view.get(index)) } else { view.get(index) }
+    }
+
+    fn load(&self, call: &Call<'_>, sequence: Sequence, head: usize) -> (Vec<f32>, Vec<Vec<f32>>) {
+        let problem = call.problem();
+        let at = |key, feature| [sequence.kv_batch(), head, sequence.kv_start() + key, feature];
+        let capacity = problem.k().shape()[2] - sequence.kv_start();
+        let keys = if self.has(ReadsUnusedValues) { capacity } else { sequence.kv_len() };
+        let is_misread = self.has(AssumesUnitStride) && problem.k().strides()[2] == 1;
+        let k = (0..keys * problem.head_size()).map(|place| {
+            let (key, feature) = (place / problem.head_size(), place % problem.head_size());
+            let misread = at((key + feature) % capacity, (key + feature) / capacity);
+            self.read(call.k(), if is_misread { misread } else { at(key, feature) })
+        });
+        let column = |feature| (0..keys).map(|key| self.read(call.v(), at(key, feature))).collect();
+        (k.collect(), (0..problem.value_size()).map(column).collect())
+    }
+
+    fn scales(&self, call: &Call<'_>, sequence: Sequence, [q, kv]: [usize; 2]) -> [f32; 3] {
+        let Some(views) = call.input_scales() else { return [1.0; 3] };
+        let batch = if self.has(SharesInputScales) { 0 } else { sequence.index() };
+        [(views[0], q), (views[1], kv), (views[2], kv)].map(|(view, head)| {
+            let layout = view.layout();
+            view.get([batch % layout.shape()[0], head % layout.shape()[1], 0, 0])
+        })
+    }
+}
+
+impl Head<'_> {
+    fn has(&self, fault: Fault) -> bool {
+        self.kernel.has(fault)
+    }
+
+    fn write_row(&self, call: &mut Call<'_>, row: usize) {
+        let sequence = self.sequence;
+        let at = |feature| [sequence.q_batch(), self.head, sequence.q_start() + row, feature];
+        let (out, lse) = if row < sequence.q_len() {
+            let size = self.problem.head_size();
+            let size = if self.has(DropsFeatureTail) { size / 8 * 8 } else { size };
+            let q: Vec<f32> = (0..size).map(|f| self.kernel.read(call.q(), at(f))).collect();
+            self.attend(&q, row)
+        } else {
+            (vec![0.0; self.v.len()], HIDDEN)
+        };
+        out.into_iter().enumerate().for_each(|(feature, x)| call.out().set(at(feature), x));
+        if let Some(mut view) = call.lse() {
+            view.set(at(0), if self.has(ReportsLog2) { lse * LOG2_E } else { lse });
+        }
+    }
+
+    fn attend(&self, q: &[f32], row: usize) -> (Vec<f32>, f32) {
+        let (keys, splits) = (self.band(row), self.kernel.splits);
+        let (first, tiles) = (keys.start / TILE, keys.end.div_ceil(TILE) - keys.start / TILE);
+        let split = |split: usize| {
+            let mut partial = Partial { max: HIDDEN, sum: 0.0, out: vec![0.0; self.v.len()] };
+            let start = first + tiles * split / splits;
+            for tile in start..first + tiles * (split + 1) / splits {
+                let mut scores = self.scores(q, row, tile * TILE, &keys);
+                if self.has(DropsKeyAtSplit) && split > 0 && tile == start {
+                    scores[0] = HIDDEN;
+                }
+                self.accumulate(&mut partial, &scores, tile * TILE);
+            }
+            partial
+        };
+        self.merge((0..splits).map(split).collect())
+    }
+
+    fn band(&self, row: usize) -> Range<usize> {
+        let (band, sequence) = (self.problem.band(), self.sequence);
+        let offset = match self.kernel.fault {
+            Some(IgnoresTheOffset) => 0,
+            Some(SharesOneOffset) => self.problem.sequence(0).q_offset(),
+            _ => sequence.q_offset(),
+        };
+        let left = match self.kernel.fault {
+            Some(WidensTheWindow) => band.lower() - 1,
+            Some(WidensLongWindows) if band.lower() < -2000 => band.lower() - 1,
+            Some(DecodeLosesWindow) if sequence.q_len() == 1 => i32::MIN,
+            _ => band.lower(),
+        };
+        let key = |distance: i32| {
+            let key = row as i64 + i64::from(offset) + i64::from(distance);
+            key.clamp(0, sequence.kv_len() as i64) as usize
+        };
+        key(left)..key(band.upper() + 1).max(key(left))
+    }
+
+    /// What is left to multiply a score by.
+    fn late_scale(&self) -> f32 {
+        if self.problem.score().is_some() { 1.0 } else { self.scale }
+    }
+
+    fn scores(&self, q: &[f32], row: usize, start: usize, band: &Range<usize>) -> [f32; TILE] {
+        let (problem, size) = (self.problem, self.problem.head_size());
+        let point = |head, key| Point::new(problem, self.sequence, head, row, key);
+        let mask_head = if self.has(SharesOneMask) { 0 } else { self.head };
+        let is_kept = |key| {
+            let keeps = |mask| self.evaluate(mask, 0.0, &point(mask_head, key));
+            problem.mask().is_none_or(|mask| keeps(mask) == Scalar::Bool(true))
+        };
+        let change = |raw: f32, key| match problem.score() {
+            Some(program) => {
+                let score = self.evaluate(program, raw * self.scale, &point(self.head, key));
+                f32::from_bits(score.to_bits())
+            }
+            None => raw,
+        };
+        let dot = |key: usize| {
+            self.kernel.arithmetic.dot(0.0, q, &self.k[key * size..][..size], problem.dtype())
+        };
+        let is_skipped = self.has(TrustsTileEnds) && !is_kept(start) && !is_kept(start + TILE - 1);
+        let is_lost =
+            |key| self.has(AssumesSubgroupWidth) && problem.q().shape()[2] == 1 && key % TILE >= 32;
+        std::array::from_fn(|column| match start + column {
+            key if self.has(ChangesPadding) && key >= self.sequence.kv_len() => change(HIDDEN, key),
+            key if is_skipped || is_lost(key) || !band.contains(&key) => HIDDEN,
+            key if is_kept(key) => change(dot(key), key),
+            key if self.has(AddsTheMask) => dot(key) + HIDDEN,
+            _ => HIDDEN,
+        })
+    }
+
+    /// [`Program::evaluate`], with functions that are off by a few units in the last place.
+    fn evaluate(&self, program: &Program, score: f32, at: &Point) -> Scalar {
+        let is_exact = self.kernel.arithmetic == Arithmetic::Scalar
+            && !self.has(TanhOverflows)
+            && !self.has(TruncatesDivision);
+        if is_exact || program.reads_tensors() {
+            return program.evaluate(score, at, self.tensors);
+        }
+        let mut values: Vec<Scalar> = Vec::with_capacity(program.nodes().len());
+        for node in program.nodes() {
+            let value = |id: attn_api::ir::NodeId| values[id.index()];
+            values.push(match node.op() {
+                Op::Score => Scalar::F32(score),
+                Op::Coord(coord) => Scalar::I32(at.get(coord)),
+                Op::Constant(constant) => constant,
+                Op::Parameter(index) => program.parameters()[index],
+                Op::Table { table, index } => {
+                    let words = program.tables()[table].words();
+                    let index = value(index).to_bits().cast_signed().max(0) as usize;
+                    Scalar::from_bits(node.ty(), words[index.min(words.len() - 1)])
+                }
+                Op::Unary(op, a) => self.unary(op, value(a)),
+                Op::Binary(op, a, b) => match (op, value(a), value(b)) {
+                    (BinaryOp::Div, Scalar::I32(a), Scalar::I32(b))
+                        if self.has(TruncatesDivision) =>
+                    {
+                        Scalar::I32(a.checked_div(b).unwrap_or(0))
+                    }
+                    (_, a, b) => op.apply(a, b),
+                },
+                Op::Select { condition, then, otherwise } => {
+                    value(if value(condition) == Scalar::Bool(true) { then } else { otherwise })
+                }
+                op => unreachable!("{op:?} reads a tensor"),
+            });
+        }
+        values[values.len() - 1]
+    }
+
+    fn unary(&self, op: UnaryOp, input: Scalar) -> Scalar {
+        match (op, input, op.apply(input)) {
+            (UnaryOp::Tanh, Scalar::F32(x), _) if self.has(TanhOverflows) => {
+                Scalar::F32((2.0 * x).exp_m1() / ((2.0 * x).exp() + 1.0))
+            }
+            (UnaryOp::Tanh | UnaryOp::Exp | UnaryOp::Ln | UnaryOp::Sqrt, _, Scalar::F32(exact)) => {
+                Scalar::F32(off_by(4, exact))
+            }
+            (.., exact) => exact,
+        }
+    }
+
+    fn weight(&self, score: f32, max: f32) -> f32 {
+        let factor = self.late_scale() * LOG2_E;
+        let exponent = match self.kernel.fault {
+            Some(EmptyTileIsNan) => (score - max) * factor,
+            _ if score == HIDDEN => HIDDEN,
+            Some(ExponentOverflows) => score * factor - max * factor,
+            Some(LeavesResidue) => score.mul_add(factor, -max * factor),
+            // The fused form is sound while its residue is small.
+            _ if (max * factor).abs() < 1024.0 => score.mul_add(factor, -max * factor),
+            _ => (score - max) * factor,
+        };
+        off_by(2, exponent.exp2())
+    }
+
+    fn accumulate(&self, partial: &mut Partial, scores: &[f32; TILE], start: usize) {
+        let (arithmetic, dtype) = (self.kernel.arithmetic, self.problem.dtype());
+        let max = scores.iter().copied().fold(partial.max, f32::max);
+        if (max - partial.max) * self.late_scale() * LOG2_E > arithmetic.slack(dtype) {
+            let shrink = self.weight(partial.max, max);
+            partial.out.iter_mut().for_each(|out| *out *= shrink);
+            (partial.max, partial.sum) = (max, partial.sum * shrink);
+        }
+        let weights = scores.map(|score| self.weight(score, partial.max));
+        for weight in weights {
+            partial.sum += weight;
+            if self.has(SumsInHalf) {
+                partial.sum = f16::from_f32(partial.sum).to_f32();
+            }
+        }
+        let weights = weights.map(|weight| arithmetic.round_weight(weight, dtype));
+        for (out, column) in partial.out.iter_mut().zip(self.v) {
+            let values = &column[start..column.len().min(start + TILE)];
+            *out = arithmetic.dot(*out, &weights[..values.len()], values, dtype);
+        }
+    }
+
+    fn merge(&self, mut parts: Vec<Partial>) -> (Vec<f32>, f32) {
+        for part in &mut parts {
+            part.max *= self.late_scale();
+            if self.has(MergesByLse) && part.sum > 0.0 {
+                part.out.iter_mut().for_each(|out| *out /= part.sum);
+                (part.max, part.sum) = (part.max + part.sum.ln(), 1.0);
+            }
+        }
+        let max = parts.iter().map(|part| part.max).fold(self.sink, f32::max);
+        let share = |own: f32| if own == HIDDEN { 0.0 } else { (own - max).exp() };
+        let sinks = if self.has(RepeatsTheSink) { parts.len() as f32 } else { 1.0 };
+        let sum = parts.iter().fold(sinks * share(self.sink), |sum, p| sum + p.sum * share(p.max));
+        let is_empty = match self.kernel.fault {
+            Some(EmptyRowIsNan) => false,
+            Some(TurnsNanToZero) => sum == 0.0 || sum.is_nan(),
+            _ => sum == 0.0,
+        };
+        let feature = |feature: usize| {
+            let total: f32 = parts.iter().map(|part| part.out[feature] * share(part.max)).sum();
+            if is_empty { 0.0 } else { total / sum * self.v_scale }
+        };
+        ((0..self.v.len()).map(feature).collect(), max + sum.ln())
+    }
+}

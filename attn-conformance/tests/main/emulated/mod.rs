@@ -1,0 +1,92 @@
+//! A tiled attention backend in scalar code, which rounds as real kernels do and can be told to
+//! make their mistakes.
+
+mod arithmetic;
+mod fault;
+mod kernel;
+
+use std::sync::Arc;
+
+use attn_api::backend::{Call, Prepared, Problem};
+use attn_api::{AttentionBackend, Choice, Error, Feature, Features, Hints, Result};
+
+pub use arithmetic::Arithmetic;
+pub use fault::{FAULTS, Fault};
+use kernel::Kernel;
+
+#[derive(Clone)]
+pub struct Emulated {
+    /// The first is the backend's own choice.
+    pub families: Vec<Arithmetic>,
+    pub fault: Option<Fault>,
+    pub features: Vec<Feature>,
+    /// A family that it lists and always refuses.
+    pub idle_family: Option<&'static str>,
+}
+
+impl Emulated {
+    pub fn new(family: Arithmetic) -> Self {
+        use Feature::*;
+        let types = [F32, F16, BF16, F8E4M3];
+        let shapes = [GroupedHeads, SequenceLengths, Ragged];
+        let options = [Band, MaskExpression, ScoreExpression, Sinks, Lse];
+        let features = [&types[..], &shapes, &options].concat();
+        Self { families: vec![family], fault: None, features, idle_family: None }
+    }
+
+    pub fn shared(self) -> Arc<dyn AttentionBackend> {
+        Arc::new(self)
+    }
+}
+
+/// A correct backend in f32 arithmetic.
+pub fn correct() -> Arc<dyn AttentionBackend> {
+    Emulated::new(Arithmetic::Scalar).shared()
+}
+
+pub fn with_fault(fault: Fault) -> Arc<dyn AttentionBackend> {
+    Emulated { fault: Some(fault), ..Emulated::new(Arithmetic::Scalar) }.shared()
+}
+
+impl AttentionBackend for Emulated {
+    fn name(&self) -> &str {
+        "emulated"
+    }
+
+    fn device(&self) -> String {
+        "the host".into()
+    }
+
+    fn features(&self) -> Features {
+        Features::new(self.features.iter().copied(), 512)
+    }
+
+    fn families(&self) -> Vec<&'static str> {
+        self.families.iter().map(|family| family.name()).chain(self.idle_family).collect()
+    }
+
+    fn plan(&self, problem: &Problem, hints: &Hints) -> Result<Prepared> {
+        let has = |fault| self.fault == Some(fault);
+        if has(Fault::DeclinesSinks) && problem.sinks().is_some() {
+            return Err(Error::Unsupported { backend: self.name().into(), what: "sinks".into() });
+        }
+        assert!(!has(Fault::PanicsWhenEmpty) || problem.sequences().len() > 0, "no sequences");
+        let asked = self.families.iter().find(|family| hints.family() == Some(family.name()));
+        let mut kernel = Kernel {
+            arithmetic: *asked.unwrap_or(&self.families[0]),
+            fault: self.fault,
+            splits: hints.splits().unwrap_or(1),
+            planned_scale: problem.scale(),
+            runs: 0,
+        };
+        let shared_memory = if has(Fault::NeedsMuchSharedMemory) { 64 << 10 } else { 0 };
+        let choice = Choice::new(kernel.arithmetic.name(), "emulated")
+            .with_splits(kernel.splits)
+            .with_shared_memory(shared_memory);
+        let run = move |call: Call<'_>| {
+            kernel.run(call);
+            Ok(())
+        };
+        Ok(Prepared::new(problem, choice, run).with_workspace(16))
+    }
+}

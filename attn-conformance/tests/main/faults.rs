@@ -1,0 +1,28 @@
+//! The suite catches each kind of wrong backend, and passes a right one.
+
+use attn_conformance::{Suite, assert_conforms};
+
+use crate::emulated::{self, FAULTS};
+
+#[test]
+fn a_correct_backend_passes_everything() {
+    assert_conforms(&emulated::correct());
+}
+
+#[test]
+fn every_fault_is_caught_in_every_type_that_its_checks_run_in() {
+    let mut missed = Vec::new();
+    for &(fault, checks) in FAULTS {
+        let suite = Suite::new().filter(checks);
+        let report = suite.run(&emulated::with_fault(fault));
+        assert!(!suite.names().is_empty(), "no check is named {checks}");
+        for dtype in ["/f32", "/f16", "/bf16", "/f8e4m3"] {
+            let has_run = suite.names().iter().any(|name| name.ends_with(dtype));
+            let has_failed = report.failures().iter().any(|x| x.check().ends_with(dtype));
+            if has_run && !has_failed && report.skipped() == 0 {
+                missed.push(format!("{fault:?} in {dtype}"));
+            }
+        }
+    }
+    assert!(missed.is_empty(), "{missed:#?}");
+}

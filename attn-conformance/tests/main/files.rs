@@ -1,0 +1,169 @@
+//! Case files as users save them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+
+use attn_conformance::{Case, Error, Result, case_files};
+use bytemuck::{Pod, cast_slice};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+
+use crate::emulated;
+
+/// Two sequences and two heads, in which one zero query averages `V = [0, 1, 2, 3]`.
+#[derive(Clone)]
+struct File {
+    tensors: BTreeMap<&'static str, (Dtype, Vec<usize>, Vec<u8>)>,
+    metadata: HashMap<String, String>,
+}
+
+fn file() -> File {
+    File { tensors: BTreeMap::new(), metadata: HashMap::new() }
+        .with("q", Dtype::F32, &[2, 2, 1, 1], &[0.0_f32; 4])
+        .with("k", Dtype::F32, &[2, 1, 4, 1], &[1.0_f32; 8])
+        .with("v", Dtype::F32, &[2, 1, 4, 1], &[0.0_f32, 1.0, 2.0, 3.0].repeat(2))
+}
+
+impl File {
+    fn with<T: Pod>(
+        mut self,
+        name: &'static str,
+        dtype: Dtype,
+        shape: &[usize],
+        data: &[T],
+    ) -> Self {
+        self.tensors.insert(name, (dtype, shape.into(), cast_slice(data).into()));
+        self
+    }
+
+    fn option(mut self, name: &str, text: &str) -> Self {
+        self.metadata.insert(name.into(), text.into());
+        self
+    }
+
+    fn bytes(&self) -> Vec<u8> {
+        let views = self.tensors.iter().map(|(name, (dtype, shape, data))| {
+            (name, TensorView::new(*dtype, shape.clone(), data).unwrap())
+        });
+        safetensors::serialize(views, Some(self.metadata.clone())).unwrap()
+    }
+}
+
+fn load(bytes: &[u8]) -> Result<Case> {
+    let stored = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&stored, bytes).unwrap();
+    Case::load(&stored)
+}
+
+#[test]
+fn each_spelling_gives_the_right_result() {
+    let (min, inf) = (f64::MIN, f64::INFINITY);
+    let top_left = || file().with("q_offset", Dtype::I64, &[], &[0_i64]);
+    let spellings = [
+        (file().option("format", "pt").option("softcap", "None"), [1.5; 4]),
+        (file().with("bias", Dtype::F64, &[4], &[0.0, min, -inf, 0.0]), [1.5; 4]),
+        (file().with("bias", Dtype::F64, &[4], &[min, min, -inf, -inf]), [0.5; 4]),
+        (file().with("bias", Dtype::F16, &[], &[0x3c00_u16]), [1.5; 4]),
+        (file().with("mask", Dtype::U8, &[1, 4], &[255_u8, 0, 1, 0]), [1.0; 4]),
+        (file().with("mask", Dtype::I64, &[4], &[0, 0, 1_i64 << 40, -1]), [2.5; 4]),
+        (file().with("mask", Dtype::BOOL, &[2, 1, 1], &[1_u8, 0]), [1.5, 0.0, 1.5, 0.0]),
+        (file().with("mask", Dtype::I16, &[2, 1, 1, 1], &[0_i16, 256]), [0.0, 0.0, 1.5, 1.5]),
+        (file().with("kv_len", Dtype::I32, &[2], &[1, 3]), [0.0, 0.0, 1.0, 1.0]),
+        (file().with("kv_len", Dtype::F32, &[], &[2.0_f32]), [0.5; 4]),
+        (
+            file().with("sinks", Dtype::F64, &[1, 2, 1, 1], &[4_f64.ln(), -inf]),
+            [0.75, 1.5, 0.75, 1.5],
+        ),
+        (file().with("alibi", Dtype::F64, &[2, 1, 1], &[0.0, 1e3]), [1.5, 3.0, 1.5, 3.0]),
+        (file().option("window_left", "1.0").option("scale", " 1e-1 "), [2.5; 4]),
+        (top_left().option("causal", "True"), [0.0; 4]),
+        (top_left().option("causal", "FALSE").option("window_right", "2"), [1.0; 4]),
+    ];
+    for (index, (file, want)) in spellings.into_iter().enumerate() {
+        let case = load(&file.with("out", Dtype::F64, &[2, 2, 1, 1], &want).bytes()).unwrap();
+        let outputs = case.run(&emulated::correct()).unwrap();
+        case.check_expected(&outputs).unwrap_or_else(|error| panic!("{index}: {error}"));
+    }
+}
+
+#[test]
+fn each_bad_file_is_refused_with_its_cause() {
+    let scalar = |name| file().with(name, Dtype::F32, &[], &[1.0_f32]);
+    let mut no_keys = file();
+    no_keys.tensors.remove("k");
+    let bad = [
+        (no_keys, "no tensor `k`"),
+        (scalar("attn_mask"), "unknown tensor `attn_mask`"),
+        (scalar("d_out"), "`d_out` is not supported"),
+        (scalar("active_heads"), "`active_heads` is not supported"),
+        (scalar("scale"), "belongs in the metadata"),
+        (scalar("mask"), "additive mask as `bias`"),
+        (scalar("q"), "is not [batch, head, position, feature]"),
+        (scalar("sinks"), "one value for each query head"),
+        (scalar("out"), "`out` has shape []"),
+        (file().with("q", Dtype::F64, &[2, 2, 1, 1], &[0.0; 4]), "`q` is F64"),
+        (file().with("q", Dtype::F16, &[2, 2, 1, 1], &[0_u16; 4]), "must be f16"),
+        (file().with("bias", Dtype::BOOL, &[4], &[1_u8; 4]), "save booleans as `mask`"),
+        (file().with("mask", Dtype::BOOL, &[2, 4], &[1_u8; 8]), "does not broadcast"),
+        (file().with("mask", Dtype::BOOL, &[1; 5], &[1_u8]), "more than 4 axes"),
+        (file().with("kv_len", Dtype::I64, &[2], &[1_i64, -1]), "below 0"),
+        (file().with("kv_len", Dtype::I64, &[2], &[1_i64, 5]), "has length 5"),
+        (file().with("kv_len", Dtype::I32, &[3], &[1; 3]), "one value for each sequence"),
+        (file().with("q_offset", Dtype::F32, &[], &[f32::NAN]), "not a whole number"),
+        (file().option("is_causal", "true"), "unknown option `is_causal`"),
+        (file().option("q_offset", "0"), "must be saved as a tensor"),
+        (file().option("causal", "yes"), "not true or false"),
+        (file().option("scale", "tensor(0.5)"), "not a number"),
+        (file().option("scale", "nan"), "not finite"),
+        (file().option("softcap", "0.0"), "leave the option out"),
+        (file().option("window_left", "-1"), "leave the option out"),
+        (file().option("window_left", "1.5"), "not a whole number"),
+    ];
+    let whole = file().bytes();
+    let damaged = [&[][..], &whole[..20], &whole[..whole.len() - 1], b"PK\x03\x04 a pickle"];
+    let damaged = damaged.map(|bytes| (bytes.to_vec(), "not a whole safetensors file"));
+    for (bytes, cause) in bad.map(|(file, cause)| (file.bytes(), cause)).into_iter().chain(damaged)
+    {
+        let error = load(&bytes).expect_err(cause);
+        assert!(
+            matches!(error, Error::InvalidFile { .. }) && error.to_string().contains(cause),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn wrong_expected_values_fail() {
+    let wrong = [
+        file().with("out", Dtype::F32, &[2, 2, 1, 1], &[1.5_f32, 1.5, 1.5, 1.5002]),
+        file().with("out", Dtype::F32, &[2, 2, 1, 1], &[1.5, 1.5, f32::NAN, 1.5]),
+        file().with("out", Dtype::F32, &[2, 2, 1, 1], &[f32::INFINITY; 4]),
+        file().with("lse", Dtype::F32, &[2, 2, 1], &[2.0_f32; 4]),
+    ];
+    for file in wrong {
+        let case = load(&file.bytes()).unwrap();
+        let checked = case.check_expected(&case.run(&emulated::correct()).unwrap());
+        assert!(matches!(checked, Err(Error::Mismatch(_))), "{checked:?}");
+    }
+}
+
+#[test]
+fn results_are_saved_whole_or_not_at_all() {
+    let folder = tempfile::tempdir().unwrap();
+    assert!(matches!(case_files(&folder), Err(Error::InvalidFile { .. })));
+    let outputs = load(&file().bytes()).unwrap().run(&emulated::correct()).unwrap();
+    let path = folder.path().join("results.safetensors");
+    fs::write(&path, "older").unwrap();
+    outputs.save(&path).unwrap();
+
+    let bytes = fs::read(&path).unwrap();
+    let saved = SafeTensors::deserialize(&bytes).unwrap();
+    assert_eq!(saved.tensor("out").unwrap().data(), cast_slice::<f32, u8>(&[1.5; 4]));
+    assert_eq!(saved.tensor("lse").unwrap().shape(), [2, 2, 1]);
+
+    assert!(matches!(outputs.save(folder.path().join("absent/results")), Err(Error::Io { .. })));
+    assert!(matches!(outputs.save(&folder), Err(Error::Io { .. })));
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    fs::write(folder.path().join("README.md"), "").unwrap();
+    assert_eq!(case_files(&folder).unwrap(), [path]);
+}
