@@ -1,1 +1,42 @@
-//! attn-kit
+//! Fast, exact attention for the CPU and GPUs, with your own masks and score changes.
+//!
+//! An [`Attention`] holds the options, [`Tensors`] holds the data, and a backend does the work.
+//!
+//! ```
+//! use attn_kit::{Attention, Tensors, View, ViewMut, registry};
+//!
+//! // [batch, head, position, feature]
+//! let shape = [1, 1, 3, 1];
+//! let zeros = View::from_slice(&[0.0_f32; 3], &shape)?;
+//! let values = View::from_slice(&[2.0_f32, 4.0, 9.0], &shape)?;
+//! let mut out = [0.0_f32; 3];
+//!
+//! let tensors = Tensors::new(zeros, zeros, values, ViewMut::from_slice(&mut out, &shape)?);
+//! Attention::new().causal().run(&registry::named("cpu")?, tensors)?;
+//! assert_eq!(out.map(f32::round), [2.0, 3.0, 5.0]);
+//! # Ok::<(), attn_kit::Error>(())
+//! ```
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cpu` (default) | the SIMD backend |
+//! | `cuda` | the NVIDIA backend, which builds with no CUDA toolkit |
+//! | `ndarray` | the `ndarray` module |
+//! | `candle` | the `candle` module, for CPU and Metal tensors |
+//! | `candle-cuda` | the same for CUDA tensors; candle needs the toolkit to build |
+//! | `cli` | the `attn-kit` command |
+
+#[cfg(feature = "candle")]
+pub mod candle;
+#[cfg(any(feature = "candle", feature = "ndarray"))]
+mod host;
+#[cfg(feature = "ndarray")]
+pub mod ndarray;
+
+pub use attn_api::*;
+// Naming a backend's crate also links it, which is what puts it in the registry.
+#[cfg(feature = "cpu")]
+pub use attn_cpu as cpu;
+#[cfg(feature = "cuda")]
+pub use attn_cuda as cuda;
+pub use attn_sparse::{Pattern, Picture, masks, schedule, scores};

@@ -1,0 +1,126 @@
+//! Checks one random problem, then times it with its data on the device.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use attn_conformance::{Accuracy, Case};
+use attn_kit::backend::Problem;
+use attn_kit::masks::{Causal, KeyRange, SlidingWindow};
+use attn_kit::{Attention, Choice, DType, Hints, Pattern, SparseMask, View};
+
+use super::{Job, problem};
+use crate::Backend;
+
+const CHECKED_ROWS: usize = 64;
+const WARM_UP: Duration = Duration::from_millis(5);
+/// Short, because a GPU slows down as it stays busy.
+const TIMED_ON_A_GPU: Duration = Duration::from_millis(40);
+const TIMED_ON_THE_HOST: Duration = Duration::from_secs(1);
+const FEWEST_CALLS: usize = 3;
+const MOST_CALLS: usize = 10_000;
+
+pub struct Measurement {
+    pub dtype: DType,
+    pub median_ms: f64,
+    pub min_ms: f64,
+    pub calls: usize,
+    pub kept_fraction: f64,
+    /// Counting only the kept scores.
+    pub flops: f64,
+    /// `None` under a mask expression, which may leave any of the keys unread.
+    pub kv_bytes_per_second: Option<f64>,
+    pub accuracy: Accuracy,
+    /// With any compilation.
+    pub first_plan_ms: f64,
+    pub plan_ms: f64,
+    pub workspace_bytes: usize,
+    pub choice: Choice,
+}
+
+pub fn measure(backend: &Backend, job: &Job) -> Result<Measurement> {
+    let is_on_host = backend.reaches(&View::from_slice(&[0_f32], &[1])?);
+    // Before gigabytes are filled for a shape that will be refused.
+    let plain = problem(&Attention::new(), job.shape())?;
+    let (size, limit) = (plain.head_size(), backend.features().max_head_size());
+    ensure!(size <= limit, "a head size of {size} is past {}'s limit of {limit}", backend.name());
+    let (case, kept_fraction) = case(job, is_on_host)?;
+    let mut resident = case.upload(backend)?;
+    let mut timed_plan = || {
+        let start = Instant::now();
+        resident.plan(&Hints::new()).map(|plan| (plan, milliseconds(start.elapsed())))
+    };
+    let (_, first_plan_ms) = timed_plan()?;
+    let (mut plan, plan_ms) = timed_plan()?;
+
+    resident.run(&mut plan)?;
+    let accuracy = case.judge_sample(&resident.outputs()?, CHECKED_ROWS);
+    let accuracy = accuracy.with_context(|| format!("{} gave a wrong result", backend.name()))?;
+
+    let mut time = |calls| backend.time(calls, &mut || resident.run(&mut plan));
+    let estimate = time(1)?[0].max(Duration::from_micros(1));
+    let calls_in = |span: Duration| (span.div_duration_f64(estimate) as usize).min(MOST_CALLS);
+    if calls_in(WARM_UP) > 0 {
+        time(calls_in(WARM_UP))?;
+    }
+    let span = if is_on_host { TIMED_ON_THE_HOST } else { TIMED_ON_A_GPU };
+    let mut times = time(calls_in(span).max(FEWEST_CALLS))?;
+    times.sort_unstable();
+
+    let (problem, median) = (plan.problem(), times[times.len() / 2]);
+    let [batch, heads, _, rows, keys, size] = job.shape().map(|size| size as f64);
+    Ok(Measurement {
+        dtype: problem.dtype(),
+        median_ms: milliseconds(median),
+        min_ms: milliseconds(times[0]),
+        calls: times.len(),
+        kept_fraction,
+        flops: 4.0 * batch * heads * rows * keys * size * kept_fraction / median.as_secs_f64(),
+        kv_bytes_per_second: kv_bytes(problem).map(|bytes| bytes as f64 / median.as_secs_f64()),
+        accuracy,
+        first_plan_ms,
+        plan_ms,
+        workspace_bytes: plan.workspace_bytes(),
+        choice: plan.choice().clone(),
+    })
+}
+
+/// The case, and the share of its scores that is kept.
+fn case(job: &Job, is_on_host: bool) -> Result<(Case, f64)> {
+    let [_, heads, _, rows, keys, _] = job.shape();
+    let mut case = Case::random(job.shape(), job.dtype(is_on_host), 0)?.without_lse();
+    // The same options as one mask, which can be counted.
+    let mut kept: Arc<dyn SparseMask> = Arc::new(KeyRange::new(0, keys));
+    if !is_on_host {
+        case = case.position_major();
+    }
+    if job.causal {
+        (case, kept) = (case.causal(), Arc::new(kept.and(Causal)));
+    }
+    if let Some([left, right]) = job.window {
+        let window = SlidingWindow::new(left as usize, right as usize);
+        (case, kept) = (case.window(left, right), Arc::new(kept.and(window)));
+    }
+    if let Some(cap) = job.softcap {
+        case = case.softcap(cap);
+    }
+    if let Some(name) = job.mask {
+        let mask = name.build([heads, rows, keys]);
+        (case, kept) = (name.apply(&mask, case, [heads, rows, keys])?, Arc::new(kept.and(mask)));
+    }
+    Ok((case, Pattern::of(kept, [1, heads, rows, keys])?.density()))
+}
+
+/// The bytes of the keys and values that some query sees.
+fn kv_bytes(problem: &Problem) -> Option<usize> {
+    let band = problem.band();
+    let keys = problem.sequences().map(|sequence| {
+        band.keys(&sequence, sequence.q_len() - 1).end - band.keys(&sequence, 0).start
+    });
+    let key_bytes = (problem.head_size() + problem.value_size()) * problem.dtype().size();
+    problem.mask().is_none().then(|| keys.sum::<usize>() * problem.kv_heads() * key_bytes)
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}

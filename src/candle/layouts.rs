@@ -1,0 +1,94 @@
+//! candle's types, shapes and strides in attn-kit's terms.
+
+use attn_api::{DType, Error, Layout, Result};
+use candle_core::{StorageRef, Tensor};
+
+/// An input, locked for reading.
+pub(super) struct Input<'a> {
+    pub(super) storage: StorageRef<'a>,
+    pub(super) layout: Layout,
+}
+
+impl<'a> Input<'a> {
+    pub(super) fn new(name: &'static str, tensor: &'a Tensor) -> Result<Self> {
+        let (dtype, shape) = (dtype(name, tensor)?, shape(name, tensor)?);
+        let mut strides = [0; 4];
+        // The stride of an axis of size 1 can be anything.
+        for ((stride, &own), &size) in strides.iter_mut().zip(tensor.stride()).zip(shape) {
+            *stride = if size > 1 { own.cast_signed() } else { 0 };
+        }
+        let (storage, own) = tensor.storage_and_layout();
+        let layout = Layout::strided(dtype, shape, &strides[..shape.len()], own.start_offset())?;
+        Ok(Self { storage, layout })
+    }
+
+    pub(super) fn qkv([q, k, v]: [&'a Tensor; 3]) -> Result<[Self; 3]> {
+        Ok([Self::new("q", q)?, Self::new("k", k)?, Self::new("v", v)?])
+    }
+}
+
+pub(super) fn dtype(name: &'static str, tensor: &Tensor) -> Result<DType> {
+    use candle_core::DType as Candle;
+    match tensor.dtype() {
+        Candle::F32 => Ok(DType::F32),
+        Candle::F16 => Ok(DType::F16),
+        Candle::BF16 => Ok(DType::BF16),
+        Candle::F8E4M3 => Ok(DType::F8E4M3),
+        Candle::U8 => Ok(DType::Bool),
+        // The same bits: 0 stays 0, and large values wrap as i64 ones do.
+        Candle::U32 | Candle::I32 => Ok(DType::I32),
+        Candle::I64 => Ok(DType::I64),
+        other => Err(Error::InvalidTensor {
+            tensor: name,
+            reason: format!("no kernel reads {}; convert it with `to_dtype`", other.as_str()),
+        }),
+    }
+}
+
+pub(super) fn shape<'a>(name: &'static str, tensor: &'a Tensor) -> Result<&'a [usize]> {
+    if tensor.rank() > 4 {
+        let reason = format!("its shape {:?} has more than 4 axes", tensor.dims());
+        return Err(Error::InvalidTensor { tensor: name, reason });
+    }
+    Ok(tensor.dims())
+}
+
+/// The results to allocate. Neither has gaps.
+pub(super) struct Outputs {
+    pub(super) shape: [usize; 4],
+    /// Whether the output is stored as `[B, L, H, D]`.
+    pub(super) is_transposed: bool,
+    pub(super) out: Layout,
+    pub(super) lse: Option<Layout>,
+}
+
+impl Outputs {
+    pub(super) fn new([q, _, v]: [&Tensor; 3], with_lse: bool) -> Result<Self> {
+        let [batch, heads, rows, _] = four_axes("q", q)?;
+        let [.., features] = four_axes("v", v)?;
+        let shape = [batch, heads, rows, features];
+        let dtype = match dtype("q", q)? {
+            DType::F8E4M3 => DType::BF16,
+            float if float.is_float() => float,
+            _ => {
+                let reason = format!("it is {}, not a float type", q.dtype().as_str());
+                return Err(Error::InvalidTensor { tensor: "q", reason });
+            }
+        };
+        let is_transposed = heads > 1 && rows > 1 && (1..q.stride()[2]).contains(&q.stride()[1]);
+        let out = if is_transposed {
+            Layout::new(dtype, &[batch, rows, heads, features])?.transpose(1, 2)?
+        } else {
+            Layout::new(dtype, &shape)?
+        };
+        let lse = with_lse.then(|| Layout::new(DType::F32, &shape[..3])).transpose()?;
+        Ok(Self { shape, is_transposed, out, lse })
+    }
+}
+
+fn four_axes(name: &'static str, tensor: &Tensor) -> Result<[usize; 4]> {
+    tensor.dims().try_into().map_err(|_| Error::InvalidTensor {
+        tensor: name,
+        reason: format!("its shape {:?} is not [batch, head, position, feature]", tensor.dims()),
+    })
+}

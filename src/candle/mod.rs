@@ -1,0 +1,157 @@
+//! Attention on [candle](candle_core) tensors. The backend follows the tensors' device.
+//!
+//! ```
+//! use attn_kit::candle::{Attention, Forward};
+//! use candle_core::{Device, Tensor};
+//!
+//! // [batch, head, position, feature], with 8 query heads over 2 key and value heads
+//! let q = Tensor::randn(0_f32, 1.0, (1, 8, 100, 64), &Device::Cpu)?;
+//! let k = Tensor::randn(0_f32, 1.0, (1, 2, 100, 64), &Device::Cpu)?;
+//! let v = Tensor::randn(0_f32, 1.0, (1, 2, 100, 64), &Device::Cpu)?;
+//! let y = Attention::new().causal().forward(&q, &k, &v)?;
+//! assert_eq!(y.dims(), [1, 8, 100, 64]);
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+
+mod composed;
+mod cpu;
+#[cfg(feature = "candle-cuda")]
+mod cuda;
+mod error;
+mod gradient;
+mod layouts;
+
+use attn_api::Error;
+use candle_core::{Device, Result, Storage, Tensor};
+
+pub use error::cause;
+use error::refusal;
+use gradient::Tracked;
+use layouts::Outputs;
+
+/// The options of a problem over candle tensors. Run it with [`Forward`].
+///
+/// Masks are u8, u32, i32 or i64, and anything but 0 keeps the key. A u8 tensor always reads as 0
+/// or 1, so bind numbers to a [`Slot<i32>`](crate::expr::Slot) in a wider type.
+pub type Attention = attn_api::Attention<Tensor>;
+
+/// Runs an [`Attention`]. `q` is `[B, Hq, Lq, D]`, `k` is `[B, Hkv, Lk, D]`, `v` is
+/// `[B, Hkv, Lk, Dv]`, and the output is `[B, Hq, Lq, Dv]`, of the inputs' type, or bf16 for fp8.
+///
+/// Every tensor is on one device, with any strides. There is no backward pass: inputs may track
+/// gradients, but `backward` through a result is an error. [`cause`] gives a refusal its type back.
+pub trait Forward: sealed::Sealed {
+    /// The output of the fused kernel, on the CPU, or on the device's stream for CUDA. Nothing is
+    /// copied, and each thread keeps its last few plans so that layers share them.
+    ///
+    /// Where `q` is a transposed `[B, L, H, D]` tensor the output is too, so that
+    /// `y.transpose(1, 2)?.reshape(..)` is free. Otherwise it is contiguous.
+    fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor>;
+
+    /// [`forward`](Self::forward), and each row's natural log of the softmax denominator as f32
+    /// `[B, Hq, Lq]`.
+    fn forward_with_lse(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)>;
+
+    /// The output, from candle's own operations, for devices with no fused kernel such as Metal.
+    ///
+    /// **Its memory is quadratic:** it holds several f32 tensors of `Hq * Lq * Lk` elements, and it
+    /// computes hidden scores too. It refuses expressions that apply integer division, bit
+    /// operations or `to_i32` to a score or to a value read from a tensor.
+    fn forward_composed(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor>;
+
+    /// [`forward_composed`](Self::forward_composed), and the LSE.
+    fn forward_composed_with_lse(
+        &self,
+        q: &Tensor,
+        k: &Tensor,
+        v: &Tensor,
+    ) -> Result<(Tensor, Tensor)>;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for super::Attention {}
+}
+
+impl Forward for Attention {
+    fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
+        Ok(fused(self, [q, k, v], false)?.0)
+    }
+
+    fn forward_with_lse(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
+        let (out, lse) = fused(self, [q, k, v], true)?;
+        Ok((out, lse.expect("it was asked for")))
+    }
+
+    fn forward_composed(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
+        Ok(self.forward_composed_with_lse(q, k, v)?.0)
+    }
+
+    fn forward_composed_with_lse(
+        &self,
+        q: &Tensor,
+        k: &Tensor,
+        v: &Tensor,
+    ) -> Result<(Tensor, Tensor)> {
+        check_devices(self, [q, k, v])?;
+        let (out, lse) = composed::run(self, [q, k, v])?;
+        let tracked = Tracked::among(inputs(self, [q, k, v]))?;
+        Ok((tracked.adopt(out)?, tracked.adopt(lse)?))
+    }
+}
+
+/// The new memory that a device's run filled: the output, and the LSE if it was asked for.
+type Filled = (Storage, Option<Storage>);
+
+fn fused(
+    attention: &Attention,
+    qkv: [&Tensor; 3],
+    with_lse: bool,
+) -> Result<(Tensor, Option<Tensor>)> {
+    check_devices(attention, qkv)?;
+    let outputs = Outputs::new(qkv, with_lse).map_err(refusal)?;
+    let (out, lse) = match qkv[0].device() {
+        Device::Cpu => cpu::run(attention, qkv, &outputs),
+        #[cfg(feature = "candle-cuda")]
+        Device::Cuda(device) => cuda::run(device, attention, qkv, &outputs),
+        #[cfg(not(feature = "candle-cuda"))]
+        Device::Cuda(_) => Err(unavailable("cuda", "turn on attn-kit's feature `candle-cuda`")),
+        Device::Metal(_) => Err(unavailable(
+            "metal",
+            "Metal tensors have no fused kernel; `forward_composed` runs them, in quadratic memory",
+        )),
+    }
+    .map_err(refusal)?;
+
+    let tracked = Tracked::among(inputs(attention, qkv))?;
+    let [batch, heads, rows, features] = outputs.shape;
+    let out = if outputs.is_transposed {
+        tracked.tensor(out, &[batch, rows, heads, features])?.transpose(1, 2)?
+    } else {
+        tracked.tensor(out, &outputs.shape)?
+    };
+    Ok((out, lse.map(|lse| tracked.tensor(lse, &[batch, heads, rows])).transpose()?))
+}
+
+fn unavailable(backend: &str, reason: &str) -> Error {
+    Error::Unavailable { backend: backend.into(), reason: reason.into() }
+}
+
+/// Every tensor of a call, with its role.
+fn inputs<'a>(
+    attention: &'a Attention,
+    [q, k, v]: [&'a Tensor; 3],
+) -> impl Iterator<Item = (&'static str, &'a Tensor)> {
+    [("q", q), ("k", k), ("v", v)].into_iter().chain(attention.tensors())
+}
+
+fn check_devices(attention: &Attention, qkv: [&Tensor; 3]) -> Result<()> {
+    let device = qkv[0].device();
+    match inputs(attention, qkv).find(|(_, tensor)| !tensor.device().same_device(device)) {
+        None => Ok(()),
+        Some((name, tensor)) => {
+            let reason = format!("it is on {:?}, but q is on {device:?}", tensor.device());
+            Err(refusal(Error::InvalidTensor { tensor: name, reason }))
+        }
+    }
+}

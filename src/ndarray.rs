@@ -1,0 +1,124 @@
+//! Attention on [ndarray](::ndarray) arrays, on the CPU, with any strides and no copy.
+//!
+//! ```
+//! use attn_kit::ndarray::{Attention, Forward, view};
+//! use ndarray::{Array4, array};
+//!
+//! let x = Array4::<f32>::ones((1, 4, 3, 16)); // [batch, head, position, feature]
+//! let keep = array![[true, true, false]];
+//! let y = Attention::new().key_padding(view(&keep)?).forward(&x, &x, &x)?;
+//! assert_eq!(y.dim(), (1, 4, 3, 16));
+//! # Ok::<(), attn_kit::Error>(())
+//! ```
+
+use ::ndarray::{Array, Array3, Array4, ArrayRef, ArrayRef4, Dimension};
+use attn_api::{DType, Element, Layout, Result, Tensors, View, ViewMut};
+
+use crate::host;
+
+/// The options of a problem. Give it biases, masks and sinks through [`view`].
+pub type Attention<'a> = attn_api::Attention<View<'a>>;
+
+/// Runs an [`Attention`] on arrays. `q` is `[B, Hq, Lq, D]`, `k` is `[B, Hkv, Lk, D]`, `v` is
+/// `[B, Hkv, Lk, Dv]`, and the output is `[B, Hq, Lq, Dv]`.
+///
+/// Each thread keeps its last few plans, so layers that repeat a problem plan it once.
+pub trait Forward: sealed::Sealed {
+    /// The output, in standard layout.
+    fn forward<T: Element>(
+        &self,
+        q: &ArrayRef4<T>,
+        k: &ArrayRef4<T>,
+        v: &ArrayRef4<T>,
+    ) -> Result<Array4<T>>;
+
+    /// The output, and each row's natural log of the softmax denominator as `[B, Hq, Lq]`.
+    fn forward_with_lse<T: Element>(
+        &self,
+        q: &ArrayRef4<T>,
+        k: &ArrayRef4<T>,
+        v: &ArrayRef4<T>,
+    ) -> Result<(Array4<T>, Array3<f32>)>;
+
+    /// Writes the output into an array of any layout. fp8 inputs need this form, because their
+    /// output is f16 or bf16.
+    fn forward_into<T: Element, U: Element>(
+        &self,
+        q: &ArrayRef4<T>,
+        k: &ArrayRef4<T>,
+        v: &ArrayRef4<T>,
+        out: &mut ArrayRef4<U>,
+    ) -> Result<()>;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for super::Attention<'_> {}
+}
+
+impl Forward for Attention<'_> {
+    fn forward<T: Element>(
+        &self,
+        q: &ArrayRef4<T>,
+        k: &ArrayRef4<T>,
+        v: &ArrayRef4<T>,
+    ) -> Result<Array4<T>> {
+        Ok(run_into_new(self, [q, k, v], None)?.0)
+    }
+
+    fn forward_with_lse<T: Element>(
+        &self,
+        q: &ArrayRef4<T>,
+        k: &ArrayRef4<T>,
+        v: &ArrayRef4<T>,
+    ) -> Result<(Array4<T>, Array3<f32>)> {
+        let (batch, heads, rows, _) = q.dim();
+        let layout = Layout::new(DType::F32, &[batch, heads, rows])?;
+        let (out, lse) = run_into_new(self, [q, k, v], Some(layout))?;
+        Ok((out, Array::from_shape_vec([batch, heads, rows], lse).expect("one value a row")))
+    }
+
+    fn forward_into<T: Element, U: Element>(
+        &self,
+        q: &ArrayRef4<T>,
+        k: &ArrayRef4<T>,
+        v: &ArrayRef4<T>,
+        out: &mut ArrayRef4<U>,
+    ) -> Result<()> {
+        let layout = layout(out)?;
+        let start = out.as_mut_ptr().wrapping_sub(layout.offset());
+        // SAFETY: the layout holds exactly the array's elements, which are borrowed exclusively.
+        // Validation lets only float types be written, and any bits are a float.
+        let out = unsafe { ViewMut::from_raw(start.cast(), layout) }?;
+        host::run(self, Tensors::new(view(q)?, view(k)?, view(v)?, out))
+    }
+}
+
+/// Borrows an array of up to four axes, for an option or for any backend in host memory.
+pub fn view<T: Element, D: Dimension>(array: &ArrayRef<T, D>) -> Result<View<'_>> {
+    let layout = layout(array)?;
+    let start = array.as_ptr().wrapping_sub(layout.offset());
+    // SAFETY: the layout holds exactly the array's elements, which stay borrowed.
+    unsafe { View::from_raw(start.cast(), layout) }
+}
+
+/// The array's layout, counted from its element with the lowest address.
+fn layout<T: Element, D: Dimension>(array: &ArrayRef<T, D>) -> Result<Layout> {
+    let axes = array.shape().iter().zip(array.strides());
+    let below_first = axes
+        .filter(|&(_, &stride)| stride < 0 && !array.is_empty())
+        .map(|(size, stride)| (size - 1) * stride.unsigned_abs());
+    Layout::strided(T::DTYPE, array.shape(), array.strides(), below_first.sum())
+}
+
+fn run_into_new<T: Element>(
+    attention: &Attention<'_>,
+    [q, k, v]: [&ArrayRef4<T>; 3],
+    lse: Option<Layout>,
+) -> Result<(Array4<T>, Vec<f32>)> {
+    let (batch, heads, rows, _) = q.dim();
+    let shape = [batch, heads, rows, v.dim().3];
+    let inputs = [view(q)?, view(k)?, view(v)?];
+    let (out, lse) = host::run_into_new(attention, inputs, Layout::new(T::DTYPE, &shape)?, lse)?;
+    Ok((Array::from_shape_vec(shape, out).expect("made for this shape"), lse))
+}

@@ -1,0 +1,8 @@
+//! The candle adapter.
+
+mod composed;
+#[cfg(feature = "candle-cuda")]
+mod cuda;
+mod fused;
+mod gradients;
+mod support;
