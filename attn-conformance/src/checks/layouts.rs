@@ -2,7 +2,7 @@
 
 use attn_api::DType::{self, BF16, F8E4M3, F16, F32};
 
-use super::build::{D, LONG, coin_flips, noise, random, single, tensor};
+use super::build::{D, LONG, coin_flips, given, noise, random, single, tensor};
 use super::{Checks, Procedure};
 use crate::storage::Storage;
 use crate::{Case, HostTensor, Result, Shape};
@@ -14,11 +14,21 @@ pub(super) fn add(checks: &mut Checks) {
     for kib in [16, 48, 99] {
         let build = |t| Ok(random([1, 1, 1, 70, 200, 256], t)?.causal());
         let check = checks.add(format!("shared_memory/{kib}_kib"), build);
-        check.procedure(Procedure::SharedMemory(kib << 10)).only(&[F32, F16]);
+        check.procedure(Procedure::SharedMemory(kib << 10));
+        if kib != 48 {
+            check.only(&[F32, F16]);
+        }
     }
-    // A backend writes the rows, and none writes fp8.
-    let far = |t| Ok(random(single(5, 5), t)?.without_lse());
-    checks.add("index_32_bits", far).procedure(Procedure::FarRows).only(&[F32, F16, BF16]);
+    // A backend's own kernel copies these values into place, so they are exact in any arithmetic.
+    let far = |t| {
+        let values = noise(F32, &[3, 5, D], 2.0)?;
+        let input = |input| {
+            let values = &values;
+            move |[.., row, f]: [usize; 4]| (values.at(&[input, row, f]).floor() as f32 + 0.5) / 2.0
+        };
+        Ok(given(single(5, 5), t, [&input(0), &input(1), &input(2)])?.window(4, 3).without_lse())
+    };
+    checks.add("index_32_bits", far).procedure(Procedure::FarRows);
 }
 
 fn head_sizes(checks: &mut Checks) {

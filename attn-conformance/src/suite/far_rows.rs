@@ -1,13 +1,14 @@
 //! Runs a case whose rows lie 2^30 elements apart, so that a 32-bit index goes astray.
 //!
 //! Only the touched pages cost anything on the host. No call writes to part of a device's memory,
-//! so the backend moves the rows there itself: attention over a single key copies its value. That
+//! so the backend moves the rows there itself: a row that sees a single key copies its value. That
 //! tests the output's index too.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use attn_api::{
-    Attention, AttentionBackend, Choice, DType, Hints, Layout, Memory, Tensors, View, ViewMut,
+    Attention, AttentionBackend, Choice, DType, Feature, Hints, Layout, Memory, Tensors, View,
+    ViewMut,
 };
 
 use crate::storage::{Placed, Storage};
@@ -24,6 +25,10 @@ pub(super) struct FarRows {
 
 impl FarRows {
     pub(super) fn allocate(backend: &Arc<dyn AttentionBackend>, case: &Case) -> Result<Self> {
+        if case.q.dtype() == DType::F8E4M3 && !backend.features().list().contains(&Feature::F16) {
+            let (backend, what) = (backend.name().into(), "f16, which places the rows".into());
+            return Err(attn_api::Error::Unsupported { backend, what }.into());
+        }
         static TURN: Mutex<()> = Mutex::new(());
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let bytes = far_layout(case, 2)?.byte_len();
@@ -38,7 +43,7 @@ impl FarRows {
         choice: &mut Option<Choice>,
     ) -> Result<Outputs> {
         for (slot, tensor) in [&case.q, &case.k, &case.v].into_iter().enumerate() {
-            self.write(backend, tensor, far_layout(case, slot)?)?;
+            self.write(backend, hints, tensor, far_layout(case, slot)?)?;
         }
         let [q, k, v] = [0, 1, 2]
             .map(|slot| Result::<_>::Ok(View::new(&*self.memory, far_layout(case, slot)?)?));
@@ -58,22 +63,32 @@ impl FarRows {
         Ok(Outputs { out: out.read("out")?, lse: None })
     }
 
-    /// Copies each row as a sequence of its own.
     fn write(
         &mut self,
         backend: &Arc<dyn AttentionBackend>,
+        hints: &Hints,
         tensor: &HostTensor,
         to: Layout,
     ) -> Result<()> {
+        // No kernel writes fp8, so its bytes go in pairs, as f16.
+        let is_paired = tensor.dtype() == DType::F8E4M3;
+        let (dtype, per_element) = if is_paired { (DType::F16, 2) } else { (tensor.dtype(), 1) };
         let [_, _, rows, features] = tensor.four_axes();
-        let (dtype, shape) = (tensor.dtype(), [rows, 1, 1, features]);
+        let shape = [1, 1, rows, features / per_element];
+        let strides = [0, 0, (STRIDE / per_element) as isize, 1];
+        let to = Layout::strided(dtype, &shape, &strides, to.offset() / per_element)?;
+
+        let values = HostTensor::filled(dtype, &shape, |to| to.copy_from_slice(tensor.bytes()))?;
         let zeros = HostTensor::filled(dtype, &shape, |_| {})?;
-        let zeros = Placed::input(&**backend, &zeros, Storage::Packed)?;
-        let values = Placed::input(&**backend, tensor, Storage::Packed)?;
-        let (values, to) = (values.view()?.transpose(0, 2)?, to.transpose(0, 2)?);
-        let out = ViewMut::new(&mut *self.memory, to)?;
-        let tensors = Tensors::new(zeros.view()?, zeros.view()?, values, out);
-        Ok(Attention::new().run(backend, tensors)?)
+        let place = |tensor| Placed::input(&**backend, tensor, Storage::Packed);
+        let (values, zeros) = (place(&values)?, place(&zeros)?);
+        let (values, zeros) = (values.view()?, zeros.view()?);
+        let mut out = ViewMut::new(&mut *self.memory, to)?;
+        let copy = Attention::new().window(0, 0);
+        let hints = hints.family().map_or_else(Hints::new, |name| Hints::new().with_family(name));
+        let mut plan =
+            copy.plan_with(backend, Tensors::new(zeros, zeros, values, out.reborrow()), &hints)?;
+        Ok(plan.run(&copy, Tensors::new(zeros, zeros, values, out))?)
     }
 }
 

@@ -11,6 +11,7 @@ use crate::emulated::{self, Arithmetic, Emulated, Fault};
 fn a_failure_names_the_check_the_path_and_the_pattern() {
     let backend = emulated::with_fault(Fault::DropsKeyAtSplit);
     let text = Suite::new().filter("probe/needle/decode/bf16").run(&backend).to_string();
+    println!("{text}");
     let parts = [
         "FAILED probe/needle/decode/bf16: hints: family scalar, 2 splits; plan: scalar, 2 splits",
         "q bf16[9, 16, 1, 64]",

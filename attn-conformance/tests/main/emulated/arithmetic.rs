@@ -40,14 +40,14 @@ impl Arithmetic {
 
     /// `sum + a . b`.
     pub fn dot(self, sum: f32, a: &[f32], b: &[f32], dtype: DType) -> f32 {
-        let in_steps = |terms: usize, step: &dyn Fn(f32, &[f32], &[f32]) -> f32| {
+        let in_steps = |terms: usize, step: fn(f32, &[f32], &[f32]) -> f32| {
             a.chunks(terms).zip(b.chunks(terms)).fold(sum, |sum, (a, b)| step(sum, a, b))
         };
         match dtype {
             _ if self == Self::Scalar => a.iter().zip(b).fold(sum, |sum, (a, b)| sum + a * b),
-            DType::F32 => in_steps(8, &three_tf32_steps),
-            DType::F8E4M3 => in_steps(32, &|sum, a, b| truncating_step(sum, a, b, 13, 13)),
-            _ => in_steps(16, &|sum, a, b| truncating_step(sum, a, b, 24, 23)),
+            DType::F32 => in_steps(8, three_tf32_steps),
+            DType::F8E4M3 => in_steps(32, |sum, a, b| truncating_step(sum, a, b, 13, 13)),
+            _ => in_steps(16, |sum, a, b| truncating_step(sum, a, b, 24, 23)),
         }
     }
 }
