@@ -30,6 +30,13 @@
 pub mod candle;
 #[cfg(any(feature = "candle", feature = "ndarray"))]
 mod host;
+#[cfg(all(doctest, feature = "cpu"))]
+mod manual {
+    #[doc = include_str!("../docs/attention.md")]
+    struct Attention;
+    #[doc = include_str!("../docs/masks.md")]
+    struct Masks;
+}
 #[cfg(feature = "ndarray")]
 pub mod ndarray;
 
