@@ -72,7 +72,10 @@ fn rate(words: Option<&[u64]>) -> f64 {
         let (began, mut rates) = (Instant::now(), Vec::new());
         while rates.is_empty() || began.elapsed() < TIME_FOR_EACH {
             let start = Instant::now();
-            rates.push(work(words.map(|_| share.unwrap_or_default())) as f64 / start.elapsed().as_secs_f64());
+            rates.push(
+                work(words.map(|_| share.unwrap_or_default())) as f64
+                    / start.elapsed().as_secs_f64(),
+            );
         }
         rates.sort_by(f64::total_cmp);
         rates[rates.len() / 2]

@@ -10,7 +10,7 @@ use attn_api::{DType, View};
 use half::{bf16, f16};
 
 use crate::element::{Element, round_to_bf16, with_element};
-use crate::simd::{Simd, vectorized};
+use crate::simd::{CACHE_LINE, Simd, vectorized};
 
 /// A tensor that a call reads.
 #[derive(Clone, Copy)]
@@ -97,6 +97,16 @@ pub(crate) struct Row<'a> {
 impl<'a> Row<'a> {
     pub(crate) fn len(&self) -> usize {
         self.len
+    }
+
+    /// Prefetches the elements, if they are neighbours.
+    #[inline(always)]
+    pub(crate) fn prefetch<S: Simd>(&self, simd: S) {
+        if self.stride == self.dtype.size() as isize {
+            for line in 0..=self.len * self.dtype.size() / CACHE_LINE {
+                simd.prefetch(self.start.wrapping_add(line * CACHE_LINE));
+            }
+        }
     }
 
     /// The elements, if they are neighbours.

@@ -40,3 +40,26 @@ pub(crate) fn share(items: usize, threads: usize, worker: &(dyn Fn(&Queue) + Syn
         }
     });
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Barrier, Mutex};
+
+    use super::*;
+
+    #[test]
+    fn every_thread_of_the_pool_works_and_each_item_runs_once() {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(5).build().unwrap();
+        let (all_five, taken) = (Barrier::new(5), Mutex::new(Vec::new()));
+        let worker = |queue: &Queue| {
+            all_five.wait();
+            while let Some(index) = queue.take() {
+                taken.lock().unwrap().push(index);
+            }
+        };
+        pool.install(|| share(100, 64, &worker));
+        let mut taken = taken.into_inner().unwrap();
+        taken.sort_unstable();
+        assert!(taken.into_iter().eq(0..100));
+    }
+}

@@ -12,6 +12,9 @@ use crate::kernel::Lanes;
 use crate::simd::{Simd, vectorized};
 use crate::tensor::Input;
 
+/// The axis of a `[B, H, Lq, Lk]` tensor that follows the query.
+const ROW_AXIS: usize = 2;
+
 /// Evaluates `$body` with `$convert` as the function from an element of an integer or boolean
 /// tensor to a word of type `$ty`.
 macro_rules! with_integer {
@@ -91,7 +94,7 @@ impl Walk<'_> {
             let rows = if lanes == Lanes::Rows { &mut *staging } else { &mut *out };
             for (lane, row) in rows.chunks_mut(vectors).take(lanes.rows_per_line::<S>()).enumerate()
             {
-                self.read_row(simd, lane, row);
+                self.read_row(simd, lanes, lane, row);
             }
             if lanes == Lanes::Rows {
                 simd.transpose_rows(staging, vectors, out);
@@ -100,10 +103,16 @@ impl Walk<'_> {
     }
 
     #[inline(always)]
-    fn read_row<S: Simd>(&self, simd: S, lane: usize, out: &mut [S::Vector]) {
+    fn read_row<S: Simd>(&self, simd: S, lanes: Lanes, lane: usize, out: &mut [S::Vector]) {
         let mut index = self.index.map(|axis| not_below_zero(axis[lane]));
         index[self.axis] = self.keys.start;
         let row = self.tensor.along(self.axis, index, self.keys.len());
+        if lanes == Lanes::Rows {
+            // A tile has more rows than a hardware prefetcher follows. In a bias or a mask, these
+            // come about a panel later.
+            index[ROW_AXIS] += 2 * S::LANES;
+            self.tensor.along(self.axis, index, self.keys.len()).prefetch(simd);
+        }
         if self.ty == Type::F32 {
             with_element!(self.tensor.dtype(), T => row.widen::<S, T>(simd, out));
         } else {

@@ -50,3 +50,37 @@ pub(super) fn tanh<S: Simd>(words: &[u32], out: &mut [u32]) {
         *out = (exp_less_one / (exp_less_one + 2.0)).copysign(x).to_bits();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simd;
+
+    /// The largest error over a sweep of all floats, in units in the last place.
+    fn worst_error(function: fn(&[u32], &mut [u32]), exact: fn(f64) -> f64) -> u32 {
+        let special = [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY].map(f32::to_bits);
+        let words: Vec<u32> = (0..=u32::MAX).step_by(9973).chain(special).collect();
+        let mut results = vec![0; words.len()];
+        function(&words, &mut results);
+        let errors = words.iter().zip(results).map(|(&word, result)| {
+            let wanted = exact(f32::from_bits(word).into()) as f32;
+            assert_eq!(wanted.is_nan(), f32::from_bits(result).is_nan(), "at {word:#x}");
+            if wanted.is_nan() { 0 } else { wanted.to_bits().abs_diff(result) }
+        });
+        errors.max().unwrap()
+    }
+
+    fn check<S: Simd>() {
+        let errors = [worst_error(exp::<S>, f64::exp), worst_error(tanh::<S>, f64::tanh)];
+        assert!(errors[0] <= 1 && errors[1] <= 3, "{errors:?}");
+    }
+
+    #[test]
+    fn exp_and_tanh_are_within_a_few_ulp_with_and_without_fma() {
+        check::<simd::Portable<4, 16>>();
+        #[cfg(target_arch = "x86_64")]
+        check::<simd::Avx2>();
+        #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+        check::<simd::Neon>();
+    }
+}

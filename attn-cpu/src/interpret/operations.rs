@@ -110,3 +110,21 @@ fn floor_div(a: i32, b: i32) -> i32 {
 fn floor_rem(a: i32, b: i32) -> i32 {
     if b == 0 { 0 } else { a.wrapping_sub(floor_div(a, b).wrapping_mul(b)) }
 }
+
+#[cfg(test)]
+mod tests {
+    use attn_api::ir::Scalar;
+
+    use super::*;
+
+    #[test]
+    fn division_through_floats_is_exact_at_the_extremes() {
+        let near = |n: i32| [-2, -1, 0, 1, 2].map(|step| n.wrapping_add(step));
+        let values = [0, 7, -7, 46_341, 1 << 24, -(1 << 30), 1 << 30, i32::MAX].map(near).concat();
+        for (&a, &b) in values.iter().flat_map(|a| values.iter().map(move |b| (a, b))) {
+            let exact = |op: BinaryOp| op.apply(Scalar::I32(a), Scalar::I32(b));
+            assert_eq!(Scalar::I32(floor_div(a, b)), exact(BinaryOp::Div), "{a} / {b}");
+            assert_eq!(Scalar::I32(floor_rem(a, b)), exact(BinaryOp::Rem), "{a} % {b}");
+        }
+    }
+}

@@ -1,9 +1,8 @@
 //! Prefetches the keys or values that are read next, a little at a time under the arithmetic.
 
-use crate::simd::Simd;
+use crate::simd::{CACHE_LINE, Simd};
 use crate::tensor::Rows;
 
-const CACHE_LINE: usize = 64;
 /// One core draws about a third more from memory by four streams than by one.
 const STREAMS: usize = 4;
 

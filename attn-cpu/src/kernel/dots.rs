@@ -3,6 +3,8 @@
 //! They read keys and values where they are stored, in their own type. Memory is the limit, so each
 //! product prefetches what the next one reads.
 
+use std::array::from_fn;
+
 use super::Lines;
 use super::ahead::Ahead;
 use crate::element::{Element, with_element};
@@ -64,6 +66,25 @@ unsafe fn load<S: Simd, T: Element>(simd: S, row: *const u8, index: usize) -> S:
     })
 }
 
+/// The bytes that one [`load`] reads.
+const fn bytes<S: Simd, T>() -> usize {
+    S::LANES * size_of::<T>()
+}
+
+/// Adds `factors[row] * vector` down one column of a register tile.
+#[inline(always)]
+fn add_products<S: Simd, const R: usize, const W: usize>(
+    simd: S,
+    tile: &mut [[S::Vector; W]; R],
+    column: usize,
+    factors: [S::Vector; R],
+    vector: S::Vector,
+) {
+    for (sums, factor) in tile.iter_mut().zip(factors) {
+        sums[column] = simd.pin(simd.mul_add(factor, vector, sums[column]));
+    }
+}
+
 fn tiled_scores<S: Simd, T: Element, const R: usize, const W: usize>(
     simd: S,
     queries: Lines<'_, S::Vector>,
@@ -73,25 +94,21 @@ fn tiled_scores<S: Simd, T: Element, const R: usize, const W: usize>(
 ) {
     vectorized!(simd, {
         let vectors = keys.width() / S::LANES;
-        let queries: [_; R] =
-            std::array::from_fn(|row| &queries.vectors[row * queries.stride..][..vectors]);
+        let queries: [_; R] = from_fn(|row| &queries.vectors[row * queries.stride..][..vectors]);
         let (stride, last) = (scores.stride * S::LANES, keys.count() - 1);
         let scores: &mut [f32] = bytemuck::cast_slice_mut(scores.vectors);
-        let mut cursor = *ahead;
         for first in (0..=last).step_by(W) {
-            let rows: [_; W] = std::array::from_fn(|w| keys.address((first + w).min(last)));
+            let rows: [_; W] = from_fn(|w| keys.address((first + w).min(last)));
             let mut tile = [[simd.zero(); W]; R];
-            for index in 0..vectors {
-                cursor.advance(simd, W * S::LANES * size_of::<T>());
-                let factors: [_; R] = std::array::from_fn(|row| queries[row][index]);
-                for w in 0..W {
+            unrolled!(for index in 0..vectors, { ahead.advance(simd, 4 * W * bytes::<S, T>()) } {
+                // SAFETY: each query was cut to `vectors` vectors.
+                let factors = from_fn(|row| unsafe { *queries[row].get_unchecked(index) });
+                for (w, &row) in rows.iter().enumerate() {
                     // SAFETY: this is one of the keys, each of which is `vectors` vectors of `T`.
-                    let key = unsafe { load::<S, T>(simd, rows[w], index) };
-                    for row in 0..R {
-                        tile[row][w] = simd.pin(simd.mul_add(factors[row], key, tile[row][w]));
-                    }
+                    let key = unsafe { load::<S, T>(simd, row, index) };
+                    add_products(simd, &mut tile, w, factors, key);
                 }
-            }
+            });
             let mut sums = [[0.0; W]; R];
             let fours = sums.as_flattened_mut().as_chunks_mut().0;
             for (sums, &four) in fours.iter_mut().zip(tile.as_flattened().as_chunks().0) {
@@ -101,7 +118,6 @@ fn tiled_scores<S: Simd, T: Element, const R: usize, const W: usize>(
                 scores[row * stride + first..][..W].copy_from_slice(sums);
             }
         }
-        *ahead = cursor;
     });
 }
 
@@ -116,7 +132,7 @@ fn tiled_accumulate<S: Simd, T: Element, const R: usize, const W: usize>(
     vectorized!(simd, {
         let floats: &[f32] = bytemuck::cast_slice(weights.vectors);
         let weights: [_; R] =
-            std::array::from_fn(|row| &floats[row * weights.stride * S::LANES..][..values.count()]);
+            from_fn(|row| &floats[row * weights.stride * S::LANES..][..values.count()]);
         let vectors = values.width() / S::LANES;
         let whole = vectors - vectors % W;
         for first in (0..whole).step_by(W) {
@@ -140,20 +156,20 @@ fn strip<S: Simd, T: Element, const R: usize, const W: usize>(
     ahead: &mut Ahead,
 ) {
     assert!((first + W) * S::LANES <= values.width());
-    let mut cursor = *ahead;
+    assert!(weights.iter().all(|row| row.len() == values.count()));
     let mut tile = [[simd.zero(); W]; R];
-    for key in 0..values.count() {
-        cursor.advance(simd, W * S::LANES * size_of::<T>());
-        let factors: [_; R] = std::array::from_fn(|row| simd.splat(weights[row][key]));
+    unrolled!(for key in 0..values.count(), { ahead.advance(simd, 4 * W * bytes::<S, T>()) } {
+        let mut factors = [simd.zero(); R];
+        for row in 0..R {
+            // SAFETY: each row has a weight for each value.
+            factors[row] = simd.splat(unsafe { *weights[row].get_unchecked(key) });
+        }
         for w in 0..W {
             // SAFETY: this is one of the values, and the vector is inside its width.
             let value = unsafe { load::<S, T>(simd, values.address(key), first + w) };
-            for row in 0..R {
-                tile[row][w] = simd.pin(simd.mul_add(factors[row], value, tile[row][w]));
-            }
+            add_products(simd, &mut tile, w, factors, value);
         }
-    }
-    *ahead = cursor;
+    });
     for (row, sums) in tile.iter().enumerate() {
         for (out, &sum) in out.vectors[row * out.stride..][..W].iter_mut().zip(sums) {
             *out = simd.mul_add(*out, rescale[row], sum);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use attn_api::DType;
 use attn_api::backend::Sequence;
 use attn_sparse::schedule::{RowTile, WorkItem};
 
@@ -168,8 +169,8 @@ impl<S: Simd> Worker<'_, S> {
                 let first_line = index * panel_lines;
                 let panel = Panel { first_line, queries, keys: keys.clone(), is_masked };
                 let Some(steps) = state.visible_steps(&panel) else { continue };
-                if let Some([k, v]) = buffers.take() {
-                    loaded = [load(simd, lanes, stored[0], k), load(simd, lanes, stored[1], v)];
+                if let Some(buffers) = buffers.take() {
+                    loaded = load(simd, lanes, stored, buffers);
                 }
                 state.attend(&panel, steps, &loaded, &mut ahead);
             }
@@ -236,15 +237,25 @@ fn key_tiles<'a>(
     })
 }
 
-/// A stored tile of keys or values, in a form that the products read.
+/// A stored tile of keys and values, in a form that the products read.
 fn load<'a, S: Simd>(
     simd: S,
     lanes: Lanes,
-    stored: Rows<'a>,
-    buffer: &'a mut Lines<'_, S::Vector>,
-) -> Rows<'a> {
-    if lanes == Lanes::Keys && stored.is_vectors::<S>() {
-        return stored;
-    }
-    stored.pack(simd, buffer.vectors, buffer.stride)
+    [keys, values]: [Rows<'a>; 2],
+    [key_buffer, value_buffer]: &'a mut [Lines<'_, S::Vector>; 2],
+) -> [Rows<'a>; 2] {
+    let pack_unless = |is_usable: bool, rows: Rows<'a>, buffer: &'a mut Lines<'_, S::Vector>| {
+        if is_usable && rows.is_vectors::<S>() {
+            return rows;
+        }
+        rows.pack(simd, buffer.vectors, buffer.stride)
+    };
+    // Many panels reread a tile, so it is widened once, and copied if its stride would crowd it
+    // into a few cache sets. Values are read by columns, where any power of two does that.
+    let is_read_once = lanes == Lanes::Keys;
+    let is_dense = keys.dtype() == DType::F32 && keys.stride() == 4 * keys.width() as isize;
+    [
+        pack_unless(is_read_once || is_dense, keys, key_buffer),
+        pack_unless(is_read_once, values, value_buffer),
+    ]
 }

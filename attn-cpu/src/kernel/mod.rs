@@ -5,6 +5,24 @@
 //! the softmax while it is in the level-1 cache. [`Lanes`] says what a vector's lanes are; only the
 //! products differ between its two kinds.
 
+/// A loop over `0..$count`, unrolled by four, that runs `$each_four` ahead of every four turns.
+///
+/// It spends fewer instructions on addresses, and is short enough for its end to be predicted.
+macro_rules! unrolled {
+    (for $index:ident in 0..$count:expr, $each_four:block $body:block) => {
+        let count: usize = $count;
+        for four in 0..count / 4 {
+            $each_four
+            unrolled!(@turns $index, $body, 4 * four, 4 * four + 1, 4 * four + 2, 4 * four + 3);
+        }
+        for $index in count - count % 4..count $body
+    };
+    (@turns $index:ident, $body:block, $($value:expr),*) => {$(
+        let $index = $value;
+        $body
+    )*};
+}
+
 mod ahead;
 mod dots;
 mod forward;

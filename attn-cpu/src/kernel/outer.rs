@@ -29,7 +29,7 @@ macro_rules! with_register_tile {
     };
 }
 
-/// `scores[line][key] = sum(keys[key][feature] * queries[line][feature])`, for packed keys.
+/// `scores[line][key] = sum(keys[key][feature] * queries[line][feature])`, for f32 keys.
 pub(super) fn scores<S: Simd>(
     simd: S,
     lines: usize,
@@ -43,7 +43,7 @@ pub(super) fn scores<S: Simd>(
 }
 
 /// `out[line][feature] = out[line][feature] * rescale[line] + sum(values[key][feature] *
-/// weights[line][key])`, for packed values.
+/// weights[line][key])`, for f32 values.
 pub(super) fn accumulate<S: Simd>(
     simd: S,
     rescale: &[S::Vector],
@@ -77,8 +77,8 @@ fn tiled_scores<S: Simd, const M: usize, const N: usize>(
             let tile = unsafe { multiply::<S, M, N>(simd, columns, 1, queries) };
             for (line, sums) in tile.iter().enumerate() {
                 let out = &mut scores.vectors[line * scores.stride + first..][..M];
-                for m in 0..M {
-                    out[m] = sums[m];
+                for (out, &sum) in out.iter_mut().zip(sums) {
+                    *out = sum;
                 }
             }
         }
@@ -134,29 +134,16 @@ unsafe fn multiply<S: Simd, const M: usize, const N: usize>(
     lines: [&[S::Vector]; N],
 ) -> [[S::Vector; M]; N] {
     let mut tile = [[simd.zero(); M]; N];
-    let depth = lines[0].len();
-    macro_rules! step {
-        ($k:expr) => {
-            // SAFETY: `k` is below the length that the caller vouches for.
-            let vectors: [_; N] = std::array::from_fn(|n| unsafe { *lines[n].get_unchecked($k) });
-            for m in 0..M {
-                // SAFETY: as above.
-                let element = simd.splat(unsafe { *columns[m].offset($k as isize * stride) });
-                for n in 0..N {
-                    tile[n][m] = simd.pin(simd.mul_add(element, vectors[n], tile[n][m]));
-                }
+    unrolled!(for k in 0..lines[0].len(), {} {
+        // SAFETY: `k` is below the length that the caller vouches for.
+        let vectors: [_; N] = std::array::from_fn(|n| unsafe { *lines[n].get_unchecked(k) });
+        for m in 0..M {
+            // SAFETY: as above.
+            let element = simd.splat(unsafe { *columns[m].offset(k as isize * stride) });
+            for n in 0..N {
+                tile[n][m] = simd.pin(simd.mul_add(element, vectors[n], tile[n][m]));
             }
-        };
-    }
-    // Unrolled, the loop is short enough for a branch predictor to foresee its end.
-    for four in 0..depth / 4 {
-        step!(4 * four);
-        step!(4 * four + 1);
-        step!(4 * four + 2);
-        step!(4 * four + 3);
-    }
-    for k in depth - depth % 4..depth {
-        step!(k);
-    }
+        }
+    });
     tile
 }

@@ -18,8 +18,8 @@ pub(super) fn score_unit(problem: &Problem) -> f32 {
     if problem.score().is_some() { 1.0 } else { problem.scale() }
 }
 
-/// `exp(unit * x)` for `x <= 0`, to 2 parts in 10^7. It is exactly 1 at 0, keeps NaN, and is 0
-/// below 2^-125, so that no weight is a slow subnormal.
+/// `exp(unit * x)` for `x <= 0`, to 3 parts in 10^7 beyond the rounding of `unit * x`. It is exactly 1 at 0, keeps NaN, and is 0
+/// below about 2^-125, so that no weight is a slow subnormal.
 #[derive(Clone, Copy)]
 pub(super) struct Exponential {
     to_base_2: f32,
@@ -30,6 +30,7 @@ impl Exponential {
     /// Adding it leaves the nearest whole number, plus 126, in the low bits.
     const ROUNDER: f32 = (3 << 22) as f32 + 126.0;
     /// A minimax fit of `2^f` on `[-1/2, 1/2]`, highest power first.
+    #[expect(clippy::approx_constant, reason = "the fit is near ln 2, but is not ln 2")]
     const POLYNOMIAL: [f32; 6] =
         [0.0013264699, 0.0096715335, 0.05550734, 0.24022242, 0.693147, 1.0];
 
@@ -176,4 +177,30 @@ pub(super) fn kept_steps<S: Simd>(simd: S, kept: &[S::Vector]) -> Option<Range<u
         }
         Some(kept.iter().position(keeps)?..kept.iter().rposition(keeps)? + 1)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simd::Portable;
+
+    fn weight(unit: f32, score: f32, maximum: f32) -> f32 {
+        Exponential::new(unit).of(Portable::<1, 16>, [[score]], [maximum])[0][0]
+    }
+
+    #[test]
+    fn weights_are_accurate_and_exact_at_both_ends() {
+        for step in 0..=10_000 {
+            let x = step as f32 * -1e-4;
+            let error = f64::from(weight(1.0, x, 0.0)) / f64::from(x).exp() - 1.0;
+            assert!(error.abs() < 3e-7, "{error} at {x}");
+        }
+        for unit in [2.0_f32.powi(-40), 0.125, 1.0, 2.0_f32.powi(40)] {
+            assert_eq!(weight(unit, 1e30, 1e30), 1.0);
+            assert_eq!(weight(unit, f32::NEG_INFINITY, NO_MAXIMUM), 0.0);
+            assert_eq!(weight(unit, NO_MAXIMUM, f32::MAX), 0.0);
+            assert!(weight(unit, f32::NAN, 0.0).is_nan());
+        }
+        assert!((8000..9000).all(|n| !weight(1.0, n as f32 * -0.01, 0.0).is_subnormal()));
+    }
 }

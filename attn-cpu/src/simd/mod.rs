@@ -21,6 +21,8 @@ use crate::element::Element;
 
 /// The lanes of the widest vector.
 pub(crate) const MAX_LANES: usize = 16;
+/// The bytes that one prefetch covers, at least.
+pub(crate) const CACHE_LINE: usize = 64;
 
 /// Runs a block as a function of its own, compiled for the instruction set of `simd`.
 ///

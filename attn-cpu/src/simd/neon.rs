@@ -1,4 +1,5 @@
 use std::arch::aarch64::*;
+use std::arch::asm;
 
 use half::{bf16, f16};
 
@@ -34,6 +35,10 @@ impl Simd for Neon {
 
         fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t {
             vfmaq_f32(c, a, b)
+        }
+
+        fn prefetch(address: *const u8) {
+            asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
         }
 
         fn if_less(

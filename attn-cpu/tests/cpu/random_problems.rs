@@ -10,10 +10,11 @@ use attn_api::ir::{Point, Scalar};
 use attn_api::{
     Attention, AttentionBackend, DType, Hints, Layout, Tensors, View, ViewMut, bf16, f16,
 };
-use attn_cpu::CpuBackend;
 use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
+
+use crate::{cpu, families};
 
 /// A tensor in a random layout, with NaN in its gaps.
 struct Scattered {
@@ -140,7 +141,7 @@ fn check(cpu: &Arc<dyn AttentionBackend>, seed: u64) {
     }
 
     let mut expected = Vec::new();
-    for family in cpu.families() {
+    for family in families() {
         let mut out = Scattered::new(rng, out_type, [batch, heads, rows, value_size]);
         let mut lse = vec![f32::NAN; batch * heads * rows];
         macro_rules! tensors {
@@ -181,6 +182,5 @@ fn check(cpu: &Arc<dyn AttentionBackend>, seed: u64) {
 
 #[test]
 fn random_problems_agree_with_the_scalar_evaluator() {
-    let cpu: Arc<dyn AttentionBackend> = Arc::new(CpuBackend::new());
-    (0..300).for_each(|seed| check(&cpu, seed));
+    (0..300).for_each(|seed| check(&cpu(), seed));
 }

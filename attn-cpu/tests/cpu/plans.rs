@@ -1,0 +1,76 @@
+use attn_api::backend::Problem;
+use attn_api::{Attention, DType, Error, Hints, Layout, Tensors, View, ViewMut, registry};
+
+use crate::{cpu, families};
+
+fn placeholders(rows: usize, keys: usize, size: usize) -> Tensors<'static> {
+    let [q, kv] = [rows, keys].map(|len| Layout::new(DType::F32, &[1, 1, len, size]).unwrap());
+    let kv = View::placeholder(kv);
+    Tensors::new(View::placeholder(q), kv, kv, ViewMut::placeholder(q).unwrap())
+}
+
+#[test]
+fn it_is_registered_and_picks_its_first_family() {
+    let backend = registry::named("cpu").unwrap();
+    let plan = Attention::new().plan(&backend, placeholders(4, 4, 8)).unwrap();
+    assert_eq!(plan.choice().family(), backend.families()[0]);
+    assert!(backend.families().ends_with(&["portable", "portable16"]));
+}
+
+#[test]
+fn a_direct_call_cannot_plan_past_the_largest_head() {
+    let problem = Problem::new(&Attention::new(), placeholders(4, 4, 513)).unwrap();
+    let error = cpu().plan(&problem, &Hints::new()).err().unwrap();
+    assert!(matches!(&error, Error::Unsupported { what, .. } if what.contains("513")), "{error}");
+}
+
+#[test]
+fn hints_are_followed_or_refused() {
+    let plan = |hints| Attention::new().plan_with(&cpu(), placeholders(100, 100, 8), &hints);
+    let followed = plan(Hints::new().with_tile(5, 11).with_splits(3)).unwrap();
+    assert_eq!((followed.choice().tile(), followed.choice().splits()), (Some((5, 11)), 3));
+    assert_eq!(followed.workspace_bytes(), 3 * 100 * (8 + 2) * size_of::<f32>());
+
+    let refused = [
+        (Hints::new().with_family("wgmma"), "wgmma"),
+        (Hints::new().with_tile(8, 1025), "1025"),
+        (Hints::new().with_tile(usize::MAX, 8), "1024"),
+    ];
+    for (hints, cause) in refused {
+        let error = plan(hints).unwrap_err();
+        assert!(matches!(error, Error::UnusableHint { .. }) && error.to_string().contains(cause));
+    }
+}
+
+#[test]
+fn one_long_sequence_is_cut_for_many_threads() {
+    let splits = |rows, keys| {
+        Attention::new().plan(&cpu(), placeholders(rows, keys, 64)).unwrap().choice().splits()
+    };
+    assert_eq!([splits(1, 1 << 16), splits(100, 1 << 17)], [64, 128]);
+    // Enough row tiles need no splits, and neither does a short sequence.
+    assert_eq!([splits(1 << 15, 1 << 15), splits(1, 500)], [1, 1]);
+}
+
+/// Multiplying a hidden NaN by a weight of 0 would give NaN, so this shows what is skipped.
+#[test]
+fn keys_that_a_dense_mask_hides_from_a_whole_panel_are_not_multiplied() {
+    let (keys, size, kept) = (512, 16, 144..176);
+    let feature = |key| [if kept.contains(&key) { 3.0 } else { f32::NAN }; 16];
+    let values: Vec<f32> = (0..keys).flat_map(feature).collect();
+    let values = View::from_slice(&values, &[1, 1, keys, size]).unwrap();
+    for (rows, family) in families().into_iter().flat_map(|family| [(1, family), (60, family)]) {
+        let keep: Vec<bool> = (0..rows * keys).map(|n| kept.contains(&(n % keys))).collect();
+        let attention =
+            Attention::new().mask_tensor(View::from_slice(&keep, &[rows, keys]).unwrap());
+        let (zeros, mut out) = (vec![0.0_f32; rows * size], vec![0.0_f32; rows * size]);
+        let shape = [1, 1, rows, size];
+        let hints = Hints::new().with_family(family);
+        let mut plan = attention.plan_with(&cpu(), placeholders(rows, keys, size), &hints).unwrap();
+        let q = View::from_slice(&zeros, &shape).unwrap();
+        let tensors =
+            Tensors::new(q, values, values, ViewMut::from_slice(&mut out, &shape).unwrap());
+        plan.run(&attention, tensors).unwrap();
+        assert!(out.iter().all(|&value| value == 3.0), "{family}, {rows} rows");
+    }
+}
