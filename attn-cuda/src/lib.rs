@@ -1,1 +1,30 @@
-//! The CUDA backend of attn-kit: kernels compiled at run time, no toolkit needed to build.
+//! The CUDA backend of attn-kit.
+//!
+//! Kernels are compiled at run time by NVRTC and cached on disk, so building this crate needs no
+//! CUDA toolkit. Running it needs the driver and the NVRTC library.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `ATTN_CACHE_DIR` | where compiled kernels are kept, instead of `attn-kit` in the user's cache folder |
+//! | `ATTN_CUDA_DUMP` | a folder that receives the source and PTX of each kernel as it is first used |
+
+mod backend;
+mod codegen;
+mod compiler;
+mod device;
+mod disk_cache;
+mod errors;
+mod kernel_code;
+mod launch;
+mod libraries;
+mod memory;
+mod select;
+mod timing;
+
+pub use backend::CudaBackend;
+pub use kernel_code::KernelCode;
+pub use memory::CudaMemory;
+
+const NAME: &str = "cuda";
+
+attn_api::register_backend!(NAME, 100, || Ok(std::sync::Arc::new(CudaBackend::new(0)?)));

@@ -231,6 +231,17 @@ impl Schedule {
         }
     }
 
+    /// Reorders the end of the list, longest first, from the first item that this many workers
+    /// would still be busy with when the others run out.
+    pub fn finish_together(&mut self, workers: usize) {
+        let mut left = self.tiles();
+        let late = self.items.iter().position(|item| {
+            left -= u64::from(item.tiles);
+            u64::from(item.tiles).saturating_mul(workers as u64) > left
+        });
+        self.items[late.unwrap_or(0)..].sort_by_key(|item| Reverse(item.tiles));
+    }
+
     /// The tile shape.
     pub fn tiling(&self) -> Tiling {
         self.tiling

@@ -1,0 +1,92 @@
+// The end of every row: its sink, its LSE, and the partial results of split rows.
+
+// A row's softmax denominator is `sum * exp(peak)`. The two stay apart, since in f32 a large peak
+// would swallow the logarithm of the sum.
+struct alignas(8) Mass {
+    float peak, sum;
+
+    // The denominator over `exp(top)`, for a top that is not below the peak.
+    DEVICE float under(float top) const {
+        return sum * (peak == top ? 1.0f : fast_exp2((peak - top) * LOG2_E));
+    }
+};
+
+// 1 / sum, but 0 for a row with no weight. A NaN stays.
+DEVICE float normaliser(float sum) { return sum == 0.0f ? 0.0f : fast_reciprocal(sum); }
+
+// A row's partial result: its normalised output, padded to an even length, and then its mass.
+// The output of a part with no weight may hold anything.
+constexpr int PARTIAL_MASS = round_up(VALUE_SIZE, 2);
+
+DEVICE float* partial_row(const Params& p, int slot, int tile_row) {
+    return p.partials + (i64(slot) * p.partial_rows + tile_row) * (PARTIAL_MASS + 2);
+}
+
+DEVICE Mass& partial_mass(float* row) { return *reinterpret_cast<Mass*>(row + PARTIAL_MASS); }
+
+DEVICE float sink_logit(const Params& p, int head) {
+    if (p.sink_type == 0) return *p.sinks.at<float>(0, head, 0);
+    if (p.sink_type == 1) return widen(*p.sinks.at<f16>(0, head, 0));
+    return widen(*p.sinks.at<bf16>(0, head, 0));
+}
+
+// Counts the sink, writes the LSE if this thread `is_writer`, and gives the factor for the row's
+// normalised output.
+DEVICE float finish_row(const Params& p, const Item& item, Row row, Mass mass, bool is_writer) {
+    float factor = 1.0f;
+    if (p.sinks.data) {
+        const Mass sink{sink_logit(p, row.head), 1.0f};
+        const float top = fmaxf(mass.peak, sink.peak), keys = mass.under(top);
+        mass = {top, keys + sink.under(top)};
+        factor = keys * normaliser(mass.sum);
+    }
+    if (p.lse.data && is_writer && row.is_stored(item)) {
+        const float lse = fmaf(__log2f(mass.sum), LN_2, mass.peak);
+        *row.in<float>(p.lse, item) = row.is_used(item) ? lse : -INF;
+    }
+    if (IS_FP8 && p.v_scale.data) {
+        factor *= *p.v_scale.at<float>(item.sequence, u32(item.head) / p.group, 0);
+    }
+    return factor;
+}
+
+constexpr int MERGE_WARPS = 8;
+
+// One block merges 32 features of one row; its warps share the parts. In a listed item, `partial`
+// is the first slot and `tiles` the number of parts.
+extern "C" __global__ void __launch_bounds__(32 * MERGE_WARPS) merge_parts(const Params p) {
+    __shared__ float sums[MERGE_WARPS][33];
+    const int warp = threadIdx.x / 32, tile_row = blockIdx.y, feature = 32 * blockIdx.z + lane();
+    const Item item = p.items ? p.items[blockIdx.x] : uniform_item(p, blockIdx.x * p.splits);
+    const int parts = p.items ? item.tiles : p.splits;
+    const Row row(p, item, tile_row);
+    if (!row.is_stored(item)) return;
+
+    float top = -INF;
+    for (int part = lane(); part < parts; part += 32) {
+        top = fmaxf(top, partial_mass(partial_row(p, item.partial + part, tile_row)).peak);
+    }
+    for (int step = 16; step > 0; step /= 2) top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, step));
+
+    float value = 0.0f, total = 0.0f;
+#pragma unroll 4
+    for (int part = warp; part < parts; part += MERGE_WARPS) {
+        float* partial = partial_row(p, item.partial + part, tile_row);
+        const float weight = partial_mass(partial).under(top);
+        const float output = partial[min(feature, VALUE_SIZE - 1)];
+        if (partial_mass(partial).sum != 0.0f) value = fmaf(weight, output, value);
+        total += weight;
+    }
+    sums[warp][lane()] = value;
+    if (lane() == 0) sums[warp][32] = total;
+    __syncthreads();
+    if (warp > 0 || feature >= VALUE_SIZE) return;
+
+    for (int other = 1; other < MERGE_WARPS; ++other) {
+        value += sums[other][lane()];
+        total += sums[other][32];
+    }
+    value *= normaliser(total) * finish_row(p, item, row, {top, total}, feature == 0);
+    Output* out = row.in<Output>(p.out, item) + feature * p.out.stride[3];
+    *out = narrow<Output>(row.is_used(item) ? value : 0.0f);
+}

@@ -1,0 +1,165 @@
+// Online softmax over 16 rows held by one warp, in the accumulator layout that mma.sync and wgmma
+// share: a thread's value `4 * block + 2 * r + e` is row `lane / 4 + 8 * r`, and column
+// `8 * block + 2 * (lane % 4) + e`.
+
+constexpr int SCORES = KEYS / 2;
+
+// fp8 weights are lifted by 2^8, to make use of the type's small range.
+constexpr float LIFT = SAME<Weight, f8e4m3> ? 8.0f : 0.0f;
+
+// How far, in powers of two, a score may pass a row's peak before the peak moves. Outputs are then
+// seldom rescaled.
+constexpr float SLACK = SAME<Weight, f8e4m3> ? 0.75f : 8.0f;
+
+// Up to this peak, in powers of two, a weight is `exp2(fma(score, factor, -shift))`. Past it the
+// rounding of the shift would show, or overflow, so the peak is subtracted first.
+constexpr float LARGEST_SHIFT = 4096.0f;
+
+DEVICE constexpr int row_of(int value) { return value >> 1 & 1; }
+DEVICE constexpr int column_of(int value) { return value / 4 * 8 + value % 2; }
+
+DEVICE float quad_max(float value) {
+    value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, 1));
+    return fmaxf(value, __shfl_xor_sync(ALL_LANES, value, 2));
+}
+
+DEVICE float quad_sum(float value) {
+    value += __shfl_xor_sync(ALL_LANES, value, 1);
+    return value + __shfl_xor_sync(ALL_LANES, value, 2);
+}
+
+struct Softmax {
+    Row rows[2];
+    // The keys that the band leaves to all 16 rows.
+    KeyRange open;
+    Expression::score_Row score_terms[2];
+    float scales[2];
+    // Scores over `limit` take the slow path in `track_peaks`.
+    float peak[2], limit[2], shift[2], sum[2];
+    // What the outputs so far must be multiplied by, if `moved`.
+    float correction[2];
+    bool moved;
+
+    DEVICE void start(const Params& p, const Expression& expression, const Item& item, int first_row) {
+        UNROLL for (int r = 0; r < 2; ++r) {
+            rows[r] = Row(p, item, first_row + lane() / 4 + 8 * r);
+            score_terms[r] = expression.score_row(rows[r].at(p, item));
+            scales[r] = rows[r].scale(p, item);
+            peak[r] = -INF;
+            // Padding may hold anything, and must not steer the warp: its weights are all 0.
+            limit[r] = rows[r].is_used(item) ? -INF : INF;
+            shift[r] = rows[r].is_used(item) ? 0.0f : INF;
+            sum[r] = 0.0f;
+        }
+        open.start = __shfl_sync(ALL_LANES, rows[1].query, 31) + item.q_offset + p.lower;
+        open.end = min(uniform(rows[0].query) + item.q_offset + p.upper + 1, item.kv_len);
+    }
+
+    // Turns a tile's dot products into scores. Those of a tile that `is_masked` pass the mask too.
+    DEVICE void change_and_mask(float (&s)[SCORES], const Params& p, const Expression& expression,
+                                const Item& item, int tile_key, bool is_masked) const {
+        const int key = tile_key + 2 * (lane() % 4);
+        if (HAS_SCORE) {
+            At at = rows[0].at(p, item);
+            UNROLL for (int i = 0; i < SCORES; ++i) {
+                at.kv = key + column_of(i);
+                const float score = s[i] * scales[row_of(i)];
+                s[i] = expression.score_at(score, score_terms[row_of(i)], expression.score_key(at));
+            }
+        }
+        if (is_masked) {
+            At at = rows[0].at(p, item);
+            const Expression::mask_Row terms[2]{expression.mask_row(at),
+                                                expression.mask_row(rows[1].at(p, item))};
+            UNROLL for (int i = 0; i < SCORES; ++i) {
+                at.kv = key + column_of(i);
+                if (!expression.mask_at(0.0f, terms[row_of(i)], expression.mask_key(at))) s[i] = -INF;
+            }
+        }
+        if (tile_key + KEYS > open.end) {
+            const int reach = item.q_offset + p.upper + 1;
+            const int end[2]{min(rows[0].query + reach, item.kv_len) - key,
+                             min(rows[1].query + reach, item.kv_len) - key};
+            UNROLL for (int i = 0; i < SCORES; ++i) {
+                if (column_of(i) >= end[row_of(i)]) s[i] = -INF;
+            }
+        }
+        if (tile_key < open.start) {
+            const int reach = item.q_offset + p.lower - key;
+            const int start[2]{rows[0].query + reach, rows[1].query + reach};
+            UNROLL for (int i = 0; i < SCORES; ++i) {
+                if (column_of(i) < start[row_of(i)]) s[i] = -INF;
+            }
+        }
+    }
+
+    // Moves the peaks that a tile's scores pass by too much.
+    DEVICE void track_peaks(float (&s)[SCORES]) {
+        moved = __any_sync(ALL_LANES, may_pass_limit(s, 0) | may_pass_limit(s, 1));
+        if (!moved) return;
+        float tops[4]{s[0], s[1], s[2], s[3]};
+        UNROLL for (int i = 4; i < SCORES; ++i) tops[i % 4] = fmaxf(tops[i % 4], s[i]);
+        const float base[2]{move_peak(0, quad_max(fmaxf(tops[0], tops[1]))),
+                            move_peak(1, quad_max(fmaxf(tops[2], tops[3])))};
+        if (__any_sync(ALL_LANES, (base[0] != 0.0f) | (base[1] != 0.0f))) {
+            UNROLL for (int i = 0; i < SCORES; ++i) s[i] -= base[row_of(i)];
+        }
+    }
+
+    // Turns scores into weights.
+    DEVICE void exponentiate(float (&s)[SCORES]) {
+        float sums[4];
+        UNROLL for (int i = 0; i < SCORES; ++i) {
+            s[i] = fast_exp2(fmaf(s[i], factor(row_of(i)), -shift[row_of(i)]));
+            sums[i % 4] = i < 4 ? s[i] : sums[i % 4] + s[i];
+        }
+        sum[0] += sums[0] + sums[1];
+        sum[1] += sums[2] + sums[3];
+    }
+
+    template <int N> DEVICE void rescale(float (&out)[N]) const {
+        if (moved) {
+            UNROLL for (int i = 0; i < N; ++i) out[i] *= correction[row_of(i)];
+        }
+    }
+
+    // A row's mass, from the sum of its four threads' `sum`s.
+    DEVICE Mass mass(int r, float total) const {
+        const float excess = is_direct(r, peak[r]) ? fmaf(peak[r], factor(r), -shift[r]) : LIFT;
+        return {peak[r] * unit(r), total * fast_exp2(-excess)};
+    }
+
+  private:
+    // Without a score change, scores stay unscaled and the scale joins the exponent's factor.
+    DEVICE float unit(int r) const { return HAS_SCORE ? 1.0f : scales[r]; }
+    DEVICE float factor(int r) const { return unit(r) * LOG2_E; }
+    DEVICE bool is_direct(int r, float top) const { return fabsf(top * factor(r)) <= LARGEST_SHIFT; }
+
+    // Against a limit that is not negative, floats compare as their bits do, and sm_90 takes the
+    // largest of three integers in one instruction.
+    DEVICE bool may_pass_limit(const float (&s)[SCORES], int r) const {
+        int most[2];
+        UNROLL for (int block = 0; block < KEYS / 8; ++block) {
+            const int a = __float_as_int(s[4 * block + 2 * r]), b = __float_as_int(s[4 * block + 2 * r + 1]);
+            most[block % 2] = block < 2 ? max(a, b) : max(max(most[block % 2], a), b);
+        }
+        return (max(most[0], most[1]) > __float_as_int(limit[r])) | (limit[r] < 0.0f);
+    }
+
+    // Gives what to subtract from the row's scores. Each row decides for itself, so that its bits
+    // do not depend on its neighbours.
+    DEVICE float move_peak(int r, float top) {
+        correction[r] = 1.0f;
+        if (!(top > limit[r])) return 0.0f;
+        top = fmaxf(top, peak[r]);
+        const bool direct = is_direct(r, top);
+        const float base = direct ? 0.0f : top, old_base = is_direct(r, peak[r]) ? 0.0f : peak[r];
+        const float next_shift = (direct ? top * factor(r) : 0.0f) - LIFT;
+        correction[r] = fast_exp2(fmaf(old_base - base, factor(r), shift[r] - next_shift));
+        sum[r] *= correction[r];
+        peak[r] = top;
+        shift[r] = next_shift;
+        limit[r] = direct ? fmaf(SLACK, fast_reciprocal(factor(r)), top) : -INF;
+        return base;
+    }
+};

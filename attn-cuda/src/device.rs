@@ -1,0 +1,142 @@
+//! One GPU, and the kernels loaded on it. All backends on that GPU share it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{env, fs};
+
+use attn_api::Result;
+use attn_api::backend::Problem;
+use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUfunction_attribute};
+use cudarc::driver::{CudaContext, CudaFunction, DriverError};
+use cudarc::nvrtc::Ptx;
+
+use crate::codegen::{self, Variant};
+use crate::compiler::{self, Compiled};
+use crate::disk_cache::{self, DiskCache};
+use crate::errors::{DriverResult, describe, failure, unavailable};
+use crate::libraries::{require_driver, require_nvrtc};
+use crate::select::Target;
+
+pub(crate) struct Device {
+    pub(crate) context: Arc<CudaContext>,
+    pub(crate) name: String,
+    pub(crate) target: Target,
+    pub(crate) multiprocessors: usize,
+    disk: DiskCache,
+    /// A lock for each variant, so that different ones compile at once and each compiles once.
+    loaded: Mutex<HashMap<Variant, Arc<Mutex<Option<Arc<Functions>>>>>>,
+}
+
+/// The entry points of one compiled variant.
+pub(crate) struct Functions {
+    pub(crate) forward: CudaFunction,
+    pub(crate) merge_parts: CudaFunction,
+    pub(crate) refine_lists: Option<CudaFunction>,
+    pub(crate) transpose_values: Option<CudaFunction>,
+    /// The blocks of `forward` that the whole GPU runs at once.
+    pub(crate) resident_blocks: usize,
+}
+
+/// These maps are whole after every step, so a panic elsewhere leaves them usable.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Device {
+    pub(crate) fn open(ordinal: usize) -> Result<Arc<Self>> {
+        static OPENED: Mutex<BTreeMap<usize, Arc<Device>>> = Mutex::new(BTreeMap::new());
+        let mut opened = lock(&OPENED);
+        if let Some(device) = opened.get(&ordinal) {
+            return Ok(device.clone());
+        }
+        require_driver()?;
+        let refused = |error| {
+            unavailable(format!("{}; check `nvidia-smi` and CUDA_VISIBLE_DEVICES", describe(error)))
+        };
+        let count = CudaContext::device_count().map_err(refused)?;
+        if ordinal >= count as usize {
+            return Err(unavailable(format!(
+                "there is no device {ordinal}; the driver sees {count}"
+            )));
+        }
+        require_nvrtc()?;
+        let device = Arc::new(Self::query(ordinal).map_err(refused)?);
+        opened.insert(ordinal, device.clone());
+        Ok(device)
+    }
+
+    fn query(ordinal: usize) -> Result<Self, DriverError> {
+        let context = CudaContext::new(ordinal)?;
+        // SAFETY: nothing is allocated yet, and a backend refuses memory of any stream but its own.
+        unsafe { context.disable_event_tracking() };
+        let attribute = |attribute| context.attribute(attribute).map(|value| value as usize);
+        let (major, minor) = context.compute_capability()?;
+        Ok(Self {
+            name: context.name()?,
+            target: Target {
+                architecture: (10 * major + minor) as u32,
+                shared_bytes: attribute(
+                    Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+                )?,
+            },
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            disk: DiskCache::from_environment(),
+            loaded: Mutex::default(),
+            context,
+        })
+    }
+
+    /// The variant's kernels: from memory, from disk, or freshly compiled.
+    pub(crate) fn functions(&self, variant: &Variant, problem: &Problem) -> Result<Arc<Functions>> {
+        let entry = lock(&self.loaded).entry(variant.clone()).or_default().clone();
+        let mut entry = lock(&entry);
+        if let Some(functions) = &*entry {
+            return Ok(functions.clone());
+        }
+        let (source, architecture) = (codegen::source(variant, problem), self.target.architecture);
+        let key = disk_cache::key(&[&compiler::settings(architecture)?, &source]);
+        let compile = || Compiled::new(&source, architecture);
+        let cubin = match env::var_os("ATTN_CUDA_DUMP").filter(|folder| !folder.is_empty()) {
+            Some(folder) => {
+                let compiled = compile()?;
+                let stem = Path::new(&folder).join(format!("{}-{key}", variant.family.name()));
+                dump(&stem, &source, &compiled.ptx()?)?;
+                compiled.cubin()?
+            }
+            None => self.disk.get_or_compile(&key, || compile()?.cubin())?,
+        };
+        let action = "loading a kernel, which needs a driver as new as NVRTC's major version";
+        Ok(entry.insert(Arc::new(self.load(variant, cubin).while_doing(action)?)).clone())
+    }
+
+    fn load(&self, variant: &Variant, cubin: Vec<u8>) -> Result<Functions, DriverError> {
+        let module = self.context.load_module(Ptx::from_binary(cubin))?;
+        let optional =
+            |is_there: bool, name| is_there.then(|| module.load_function(name)).transpose();
+        let (forward, shape) = (module.load_function("forward")?, &variant.shape);
+        let allowance = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        forward.set_attribute(allowance, shape.shared_bytes as i32)?;
+        let threads = 32 * shape.warps as u32;
+        let blocks = forward.occupancy_max_active_blocks_per_multiprocessor(
+            threads,
+            shape.shared_bytes,
+            None,
+        )?;
+        Ok(Functions {
+            forward,
+            merge_parts: module.load_function("merge_parts")?,
+            refine_lists: optional(variant.refines_lists(), "refine_lists")?,
+            transpose_values: optional(variant.transposes_values(), "transpose_values")?,
+            resident_blocks: blocks.max(1) as usize * self.multiprocessors,
+        })
+    }
+}
+
+fn dump(stem: &Path, source: &str, ptx: &str) -> Result<()> {
+    let written = stem.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| {
+        fs::write(stem.with_extension("cu"), source)?;
+        fs::write(stem.with_extension("ptx"), ptx)
+    });
+    written.map_err(|error| failure(format!("ATTN_CUDA_DUMP: writing {}: {error}", stem.display())))
+}

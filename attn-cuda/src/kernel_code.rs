@@ -1,0 +1,52 @@
+use attn_api::backend::Problem;
+use attn_api::{Choice, Hints, Result};
+
+use crate::codegen;
+use crate::compiler::Compiled;
+use crate::select::{self, Target};
+
+/// The kernel that a problem gets on some kind of GPU, for reading. It needs NVRTC, but no GPU.
+#[derive(Clone, Debug)]
+pub struct KernelCode {
+    choice: Choice,
+    source: String,
+    ptx: String,
+    cubin: Vec<u8>,
+    log: String,
+}
+
+impl KernelCode {
+    /// Compiles for a compute capability, such as 90 for 9.0.
+    pub fn new(problem: &Problem, hints: &Hints, compute_capability: u32) -> Result<Self> {
+        let selection = select::select(problem, hints, Target::typical(compute_capability))?;
+        let source = codegen::source(&selection.variant, problem);
+        let compiled = Compiled::new(&source, compute_capability)?;
+        let (ptx, cubin, log) = (compiled.ptx()?, compiled.cubin()?, compiled.log()?);
+        Ok(Self { choice: selection.choice(), source, ptx, cubin, log })
+    }
+
+    /// The family and tile. Splits depend on the device, and are not chosen here.
+    pub fn choice(&self) -> &Choice {
+        &self.choice
+    }
+
+    /// The CUDA C++ source.
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    /// The PTX.
+    pub fn ptx(&self) -> &str {
+        &self.ptx
+    }
+
+    /// The machine code, as `cuobjdump` reads it.
+    pub fn cubin(&self) -> &[u8] {
+        &self.cubin
+    }
+
+    /// The compiler's warnings, and each function's registers and spills.
+    pub fn log(&self) -> &str {
+        &self.log
+    }
+}

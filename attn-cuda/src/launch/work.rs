@@ -1,0 +1,227 @@
+//! A problem's work items, in the form that the kernels read.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use attn_api::backend::Problem;
+use attn_api::ir::Coord;
+use attn_api::{Error, Result};
+use attn_sparse::schedule::{RowTile, Schedule, Splitting, Tiling, WorkItem};
+
+use super::arguments::{Grid, Item};
+use crate::codegen::Variant;
+use crate::select::mask_varies_with;
+
+/// An entry of a tile list. See `TileCursor`.
+pub(super) type ListEntry = [u32; 2];
+
+/// Items and list entries are indexed in 32 bits.
+const MOST_ENTRIES: usize = i32::MAX as usize;
+
+/// The items of one launch: listed, or only counted where they follow from a [`Grid`].
+#[derive(Default)]
+pub(super) struct Items {
+    pub(super) count: usize,
+    pub(super) listed: Vec<Item>,
+}
+
+impl Items {
+    fn counted(count: usize) -> Self {
+        Self { count, listed: Vec::new() }
+    }
+
+    fn push(&mut self, item: Item) -> Result<()> {
+        let bytes = self.count.saturating_mul(2 * size_of::<Item>());
+        self.listed.try_reserve(1).map_err(|_| Error::OutOfMemory { bytes })?;
+        self.listed.push(item);
+        self.count += 1;
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Work {
+    pub(super) grid: Grid,
+    pub(super) forward: Items,
+    pub(super) merges: Items,
+    pub(super) refinements: Items,
+    pub(super) transpositions: Items,
+    pub(super) lists: Vec<ListEntry>,
+    /// Room for the lists that `refine_lists` writes.
+    pub(super) refined_entries: usize,
+    pub(super) partials: usize,
+    pub(super) most_parts: usize,
+    pub(super) value_tiles: usize,
+}
+
+/// How to share the work out.
+pub(super) struct Sharing {
+    pub(super) tiling: Tiling,
+    pub(super) splitting: Splitting,
+    /// The items that run at once.
+    pub(super) workers: usize,
+}
+
+impl Work {
+    pub(super) fn new(problem: &Problem, variant: &Variant, sharing: &Sharing) -> Result<Self> {
+        let work = if problem.out().shape().contains(&0) {
+            Self { most_parts: 1, ..Self::default() }
+        } else if problem.is_uniform() && problem.mask().is_none() {
+            Self::uniform(problem, variant, sharing)
+        } else {
+            Self::listed(problem, variant, sharing)?
+        };
+        let counts = [work.forward.count, work.lists.len(), work.refined_entries, work.value_tiles];
+        match counts.into_iter().find(|&count| count > MOST_ENTRIES) {
+            Some(value) => Err(Error::LimitExceeded {
+                what: "the number of tiles to list",
+                value,
+                limit: MOST_ENTRIES,
+            }),
+            None => Ok(work),
+        }
+    }
+
+    fn uniform(problem: &Problem, variant: &Variant, sharing: &Sharing) -> Self {
+        let (sequence, tiling) = (problem.sequence(0), sharing.tiling);
+        let row_tiles = tiling.row_tiles(&sequence);
+        let units = problem.sequences().len() * problem.q_heads() / tiling.folded_heads();
+        let lengths =
+            (0..row_tiles).map(|row_tile| tiling.band_tiles(problem, &sequence, row_tile).len());
+        let (longest, sum) =
+            lengths.fold((0, 0), |(longest, sum), n| (n.max(longest), sum + n as u64));
+        let splits = sharing.splitting.parts(longest, sum * units as u64);
+
+        // Enough work that the longest of it is over before the rest runs out.
+        let is_even = sum == (longest * row_tiles) as u64;
+        let last_units =
+            if is_even { 1 } else { ((sharing.workers * longest) as u64).div_ceil(sum) as usize };
+
+        let kv_heads = if variant.transposes_values() {
+            problem.sequences().len() * problem.kv_heads()
+        } else {
+            0
+        };
+        let merges = if splits > 1 { units * row_tiles } else { 0 };
+        Self {
+            grid: Grid {
+                q_len: sequence.q_len() as u32,
+                kv_len: sequence.kv_len() as u32,
+                q_offset: sequence.q_offset(),
+                row_tiles: row_tiles as u32,
+                units: units as u32,
+                last_units: last_units.min(units) as u32,
+                splits: splits as u32,
+            },
+            forward: Items::counted(units * row_tiles * splits),
+            merges: Items::counted(merges),
+            transpositions: Items::counted(kv_heads),
+            partials: merges * splits,
+            most_parts: splits,
+            value_tiles: kv_heads * sequence.kv_len().div_ceil(tiling.keys()),
+            ..Self::default()
+        }
+    }
+
+    fn listed(problem: &Problem, variant: &Variant, sharing: &Sharing) -> Result<Self> {
+        let tiling = sharing.tiling;
+        let mut schedule = Schedule::new(problem, tiling, sharing.splitting)?;
+        // One head at a time keeps the least in L2.
+        schedule.balance(problem, 0);
+        schedule.finish_together(sharing.workers);
+        let mut work = Self {
+            partials: schedule.partials(),
+            most_parts: schedule.most_parts(),
+            ..Self::default()
+        };
+        if variant.transposes_values() {
+            work.list_transpositions(problem, tiling)?;
+        }
+        let item_of = |tile: RowTile| {
+            Item::new(&problem.sequence(tile.sequence()), tile.head(), tile.index() * tiling.rows())
+        };
+
+        let mut lister = Lister::new(problem, &schedule, variant.refines_lists());
+        for scheduled in schedule.items() {
+            let tile = scheduled.row_tile();
+            let mut item = item_of(tile);
+            let kv_head = tile.sequence() * problem.kv_heads() + tile.head() / problem.group_size();
+            item.value_tile =
+                work.transpositions.listed.get(kv_head).map_or(0, |head| head.value_tile);
+            item.tiles = scheduled.tiles() as u32;
+            if problem.mask().is_some() {
+                item.list = lister.list(&mut work, scheduled, item)?;
+            } else if let Some(run) = schedule.runs()[scheduled.runs()].first() {
+                item.first_tile = run.tiles().start as u32;
+            }
+            item.partial = scheduled.partial().map_or(-1, |slot| slot as i32);
+            work.forward.push(item)?;
+        }
+        for merge in schedule.merges() {
+            let mut item = item_of(merge.row_tile());
+            (item.partial, item.tiles) =
+                (merge.partials().start as i32, merge.partials().len() as u32);
+            work.merges.push(item)?;
+        }
+        Ok(work)
+    }
+
+    fn list_transpositions(&mut self, problem: &Problem, tiling: Tiling) -> Result<()> {
+        for sequence in problem.sequences() {
+            for head in (0..problem.q_heads()).step_by(problem.group_size()) {
+                let mut item = Item::new(&sequence, head, 0);
+                item.value_tile = self.value_tiles as u32;
+                self.value_tiles += sequence.kv_len().div_ceil(tiling.keys());
+                self.transpositions.push(item)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Writes each distinct tile list once, however many items share it.
+struct Lister<'a> {
+    schedule: &'a Schedule,
+    /// Whether a refined list depends on the sequence, and on the head. `None` if none is refined.
+    refined_by: Option<(bool, bool)>,
+    written: HashMap<Range<usize>, u32>,
+    refined: HashMap<(u32, usize, usize), u32>,
+}
+
+impl<'a> Lister<'a> {
+    fn new(problem: &Problem, schedule: &'a Schedule, refines: bool) -> Self {
+        let varies = |coord| mask_varies_with(problem, coord);
+        let refined_by =
+            refines.then(|| (varies(Coord::Batch), varies(Coord::Head) || varies(Coord::KvHead)));
+        Self { schedule, refined_by, written: HashMap::new(), refined: HashMap::new() }
+    }
+
+    /// Where the list that the main kernel reads for this item starts.
+    fn list(&mut self, work: &mut Work, scheduled: &WorkItem, mut item: Item) -> Result<u32> {
+        item.list = *self.written.entry(scheduled.runs()).or_insert_with(|| {
+            let (start, runs) = (work.lists.len(), &self.schedule.runs()[scheduled.runs()]);
+            work.lists.push([item.tiles, runs.len() as u32]);
+            work.lists.extend(runs.iter().map(|run| {
+                [2 * run.tiles().start as u32 + u32::from(run.is_masked()), run.tiles().end as u32]
+            }));
+            start as u32
+        });
+        let Some((by_sequence, by_head)) = self.refined_by else { return Ok(item.list) };
+
+        // Items share runs only if they have the same rows and lengths, or no tiles.
+        let tile = scheduled.row_tile();
+        let key = (
+            item.list,
+            tile.sequence() * usize::from(by_sequence),
+            tile.head() * usize::from(by_head),
+        );
+        let next = work.refined_entries as u32;
+        let start = *self.refined.entry(key).or_insert(next);
+        if start == next {
+            item.partial = start as i32;
+            work.refined_entries += 1 + scheduled.tiles();
+            work.refinements.push(item)?;
+        }
+        Ok(start)
+    }
+}

@@ -1,0 +1,46 @@
+//! Looks for the driver and NVRTC before cudarc does, because cudarc panics on a missing one.
+
+use std::sync::OnceLock;
+
+use attn_api::Result;
+use libloading::Library;
+
+use crate::errors::unavailable;
+
+pub(crate) fn require_driver() -> Result<()> {
+    static DRIVER: OnceLock<Option<Library>> = OnceLock::new();
+    match DRIVER.get_or_init(|| open(&["cuda", "nvcuda"])) {
+        None => Err(unavailable(
+            "no NVIDIA driver (libcuda) was found; install one for CUDA 12.8 or later",
+        )),
+        Some(driver) if !exports(driver, "cuEventElapsedTime_v2") => {
+            Err(unavailable("the NVIDIA driver is too old; install one for CUDA 12.8 or later"))
+        }
+        Some(_) => Ok(()),
+    }
+}
+
+pub(crate) fn require_nvrtc() -> Result<()> {
+    static NVRTC: OnceLock<Option<Library>> = OnceLock::new();
+    let problem = match NVRTC.get_or_init(|| open(&["nvrtc"])) {
+        None => "was not found",
+        Some(nvrtc) if !exports(nvrtc, "nvrtcGetLTOIR") => "is older than CUDA 12",
+        Some(_) => return Ok(()),
+    };
+    Err(unavailable(format!(
+        "the NVRTC library (libnvrtc) {problem}; install the CUDA toolkit, or run `pip install \
+         nvidia-cuda-nvrtc` and add its `lib` folder to LD_LIBRARY_PATH"
+    )))
+}
+
+/// Opens the same file that cudarc will.
+fn open(names: &[&str]) -> Option<Library> {
+    let mut files = names.iter().flat_map(|name| cudarc::get_lib_name_candidates(name));
+    // SAFETY: these are NVIDIA's libraries, whose initialisers any program may run.
+    files.find_map(|file| unsafe { Library::new(file) }.ok())
+}
+
+fn exports(library: &Library, symbol: &str) -> bool {
+    // SAFETY: the symbol is looked up and never used.
+    unsafe { library.get::<*const ()>(symbol) }.is_ok()
+}

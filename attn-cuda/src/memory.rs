@@ -1,0 +1,86 @@
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use attn_api::{Error, Memory, Readback, Result, View};
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, result};
+
+use crate::errors::DriverResult;
+
+/// Device memory that one [`CudaBackend`](crate::CudaBackend) allocated or wrapped.
+pub struct CudaMemory {
+    stream: Arc<CudaStream>,
+    pointer: u64,
+    bytes: usize,
+    /// Frees the memory, after the work enqueued on the stream.
+    _allocation: Option<CudaSlice<u8>>,
+}
+
+impl CudaMemory {
+    pub(crate) fn borrowed(stream: &Arc<CudaStream>, pointer: u64, bytes: usize) -> Self {
+        Self { stream: stream.clone(), pointer, bytes, _allocation: None }
+    }
+
+    pub(crate) fn zeroed(stream: &Arc<CudaStream>, bytes: usize) -> Result<Self> {
+        let allocation = stream.alloc_zeros(bytes.max(1)).while_allocating(bytes)?;
+        Ok(Self::owning(stream, allocation, bytes))
+    }
+
+    pub(crate) fn copied(stream: &Arc<CudaStream>, bytes: &[u8]) -> Result<Self> {
+        if bytes.is_empty() {
+            return Self::zeroed(stream, 0);
+        }
+        let allocation = stream.clone_htod(bytes).while_allocating(bytes.len())?;
+        Ok(Self::owning(stream, allocation, bytes.len()))
+    }
+
+    fn owning(stream: &Arc<CudaStream>, allocation: CudaSlice<u8>, bytes: usize) -> Self {
+        let pointer = allocation.device_ptr(stream).0;
+        Self { stream: stream.clone(), pointer, bytes, _allocation: Some(allocation) }
+    }
+
+    pub(crate) fn pointer(&self) -> u64 {
+        self.pointer
+    }
+
+    /// The address of a view's first element, if its memory is ordered by this stream.
+    pub(crate) fn address_of(view: &View<'_>, stream: &Arc<CudaStream>) -> Option<u64> {
+        let memory = (view.device_memory()? as &dyn Any).downcast_ref::<Self>()?;
+        let layout = view.layout();
+        let offset = layout.offset().wrapping_mul(layout.dtype().size()) as u64;
+        Arc::ptr_eq(&memory.stream, stream).then(|| memory.pointer.wrapping_add(offset))
+    }
+
+    fn download(&self) -> Result<Vec<u8>> {
+        let mut copy = Vec::new();
+        copy.try_reserve_exact(self.bytes).map_err(|_| Error::OutOfMemory { bytes: self.bytes })?;
+        copy.resize(self.bytes, 0);
+        let copied = self.stream.context().bind_to_thread().and_then(|()| {
+            // SAFETY: both sides hold `self.bytes`, and a copy to pageable memory has finished
+            // when the call returns.
+            unsafe { result::memcpy_dtoh_async(&mut copy, self.pointer, self.stream.cu_stream()) }?;
+            self.stream.synchronize()
+        });
+        copied.while_doing("reading a result").map(|()| copy)
+    }
+}
+
+impl Memory for CudaMemory {
+    fn byte_len(&self) -> usize {
+        self.bytes
+    }
+
+    fn alignment(&self) -> usize {
+        1 << (self.pointer | 256).trailing_zeros()
+    }
+
+    fn read(&self) -> Readback<Vec<u8>> {
+        Readback::ready(self.download())
+    }
+}
+
+impl fmt::Debug for CudaMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CudaMemory({} bytes at {:#x})", self.bytes, self.pointer)
+    }
+}

@@ -1,0 +1,217 @@
+//! Picks a kernel family and its tile for a problem. It needs no device.
+
+mod layouts;
+mod shapes;
+
+use attn_api::backend::Problem;
+use attn_api::ir::{Coord, Op};
+use attn_api::{Choice, DType, Error, Hints, Result};
+use attn_sparse::schedule::Tiling;
+
+use crate::NAME;
+use crate::codegen::Variant;
+use crate::compiler::{AMPERE, Architecture, HOPPER};
+pub(crate) use shapes::Shape;
+
+/// What selection knows of a GPU.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Target {
+    pub(crate) architecture: Architecture,
+    /// The most shared memory that one block can have.
+    pub(crate) shared_bytes: usize,
+}
+
+impl Target {
+    /// The limits that NVIDIA lists for a compute capability.
+    pub(crate) fn typical(architecture: Architecture) -> Self {
+        let kibibytes = match architecture {
+            70..75 => 96,
+            75 => 64,
+            80 | 87 => 163,
+            90..120 => 227,
+            81.. => 99,
+            _ => 48,
+        };
+        Self { architecture, shared_bytes: kibibytes << 10 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Family {
+    Wgmma,
+    Mma,
+    Tf32,
+    Plain,
+}
+
+impl Family {
+    /// Fastest first.
+    pub(crate) const ALL: [Self; 4] = [Self::Wgmma, Self::Mma, Self::Tf32, Self::Plain];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Wgmma => "wgmma",
+            Self::Mma => "mma",
+            Self::Tf32 => "tf32",
+            Self::Plain => "plain",
+        }
+    }
+
+    pub(crate) fn runs_on(self, architecture: Architecture) -> bool {
+        match self {
+            Self::Wgmma => architecture == HOPPER,
+            Self::Mma | Self::Tf32 => architecture >= AMPERE,
+            Self::Plain => true,
+        }
+    }
+
+    fn takes(self, dtype: DType) -> bool {
+        match self {
+            Self::Wgmma | Self::Mma => dtype != DType::F32,
+            Self::Tf32 => dtype == DType::F32,
+            Self::Plain => true,
+        }
+    }
+}
+
+pub(crate) struct Selection {
+    pub(crate) variant: Variant,
+    pub(crate) tiling: Tiling,
+    reason: String,
+}
+
+impl Selection {
+    pub(crate) fn choice(&self) -> Choice {
+        let shape = &self.variant.shape;
+        let choice = Choice::new(self.variant.family.name(), &*self.reason);
+        choice.with_tile(shape.rows, shape.keys).with_shared_memory(shape.shared_bytes)
+    }
+}
+
+/// The fastest family that can run the problem within the hints.
+pub(crate) fn select(problem: &Problem, hints: &Hints, target: Target) -> Result<Selection> {
+    if let Some(what) = crate::backend::features().lacking(problem) {
+        return Err(Error::Unsupported { backend: NAME.into(), what });
+    }
+    let request = Request {
+        problem,
+        hints,
+        shared_bytes: hints
+            .shared_memory()
+            .map_or(target.shared_bytes, |most| most.min(target.shared_bytes)),
+        longest_query: match problem.is_uniform() {
+            true => problem.q().shape()[2],
+            false => problem.sequences().map(|sequence| sequence.rows()).max().unwrap_or(0),
+        },
+    };
+    let is_wanted = |family: &Family| match hints.family() {
+        Some(name) => name == family.name(),
+        None => family.runs_on(target.architecture) && family.takes(problem.dtype()),
+    };
+    let mut refusals = Vec::new();
+    for family in Family::ALL.into_iter().filter(is_wanted) {
+        match request.shape(family, target.architecture) {
+            Ok(shape) => return Ok(request.selection(family, shape, &refusals)),
+            Err(reason) => refusals.push(format!("{} {reason}", family.name())),
+        }
+    }
+    if refusals.is_empty() {
+        refusals.push(format!("its families are {}", Family::ALL.map(Family::name).join(", ")));
+    }
+    Err(Error::UnusableHint { backend: NAME.into(), reason: refusals.join("; ") })
+}
+
+struct Request<'a> {
+    problem: &'a Problem,
+    hints: &'a Hints,
+    shared_bytes: usize,
+    longest_query: usize,
+}
+
+impl Request<'_> {
+    fn shape(&self, family: Family, architecture: Architecture) -> Result<Shape, String> {
+        if !family.runs_on(architecture) {
+            return Err(format!("does not run on sm_{architecture}"));
+        }
+        if !family.takes(self.problem.dtype()) {
+            return Err(format!("does not take {}", self.problem.dtype()));
+        }
+        if family == Family::Wgmma {
+            layouts::check_bulk_copies(self.problem)?;
+            let is_free = self.hints.family().is_none() && self.hints.tile().is_none();
+            if is_free && self.is_decode() && self.problem.dtype() != DType::F8E4M3 {
+                return Err("would leave most of its rows idle".into());
+            }
+        }
+        shapes::choose(family, self).ok_or_else(|| match self.hints.tile() {
+            Some((rows, keys)) => {
+                format!("cannot fit a tile of {rows} x {keys} at these head sizes")
+            }
+            None => format!("does not fit in {} bytes of shared memory", self.shared_bytes),
+        })
+    }
+
+    /// The rows that share one sequence's keys.
+    fn group_rows(&self) -> usize {
+        self.longest_query * self.problem.group_size()
+    }
+
+    /// Whether there is no expression to evaluate.
+    fn is_plain(&self) -> bool {
+        self.problem.score().is_none() && self.problem.mask().is_none()
+    }
+
+    /// Roughly how many keys a row sees, on average.
+    fn keys_per_row(&self) -> usize {
+        let problem = self.problem;
+        let sequences = problem.sequences().take(if problem.is_uniform() { 1 } else { usize::MAX });
+        let (rows, scores) = sequences.fold((0, 0), |(rows, scores), sequence| {
+            let middle_keys = problem.band().keys(&sequence, sequence.q_len() / 2).len();
+            (rows + sequence.q_len() as u64, scores + sequence.q_len() as u64 * middle_keys as u64)
+        });
+        (scores / rows.max(1)) as usize
+    }
+
+    fn is_decode(&self) -> bool {
+        self.group_rows() <= 64 || (self.longest_query <= 32 && !self.wgmma_can_fold())
+    }
+
+    /// A bulk copy fetches whole groups, so they must divide a warpgroup's rows.
+    fn wgmma_can_fold(&self) -> bool {
+        64_usize.is_multiple_of(self.problem.group_size())
+    }
+
+    fn selection(&self, family: Family, shape: Shape, refusals: &[String]) -> Selection {
+        let problem = self.problem;
+        // Heads that share a tile also share the tiles that any one of them needs.
+        let differs_by_head =
+            self.longest_query >= shape.rows && mask_varies_with(problem, Coord::Head);
+        let folds = !differs_by_head && (family != Family::Wgmma || self.wgmma_can_fold());
+        let tiling = match folds {
+            true => Tiling::folded(shape.rows, shape.keys, problem),
+            false => Tiling::new(shape.rows, shape.keys),
+        };
+        let reason = match self.hints.family() {
+            Some(_) => "asked for by a hint".into(),
+            None if refusals.is_empty() => {
+                format!("the fastest for {} on this GPU", problem.dtype())
+            }
+            None => refusals.join("; "),
+        };
+        let variant = Variant::new(problem, family, shape, layouts::is_vectorised(problem));
+        Selection { variant, tiling, reason }
+    }
+}
+
+/// Whether the mask reads a coordinate for anything but to index an axis that broadcasts.
+pub(crate) fn mask_varies_with(problem: &Problem, coord: Coord) -> bool {
+    let nodes = problem.mask().map_or(&[][..], |mask| mask.nodes());
+    let is_coord = |input: attn_api::ir::NodeId| nodes[input.index()].op() == Op::Coord(coord);
+    nodes.iter().any(|node| match node.op() {
+        Op::Load { tensor, index } => {
+            let strides = problem.tensors()[tensor].strides();
+            index.into_iter().zip(strides).any(|(input, stride)| stride != 0 && is_coord(input))
+        }
+        op => op.inputs().any(is_coord),
+    })
+}

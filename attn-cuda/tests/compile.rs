@@ -1,0 +1,169 @@
+//! Compiles a pairwise sample of the kernel variants. It needs NVRTC, but no GPU.
+
+use std::collections::HashSet;
+
+use attn_api::backend::Problem;
+use attn_api::expr::Table;
+use attn_api::{Attention, DType, Error, Hints, Layout, Tensors, View, ViewMut};
+use attn_cuda::KernelCode;
+use attn_sparse::masks::Documents;
+
+#[derive(Clone, Copy, Debug)]
+enum Options {
+    None,
+    /// Softcap, ALiBi, a bias and a user's change.
+    Scores,
+    /// A table, and a tensor that needs the refining kernel.
+    Masks,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Sample {
+    architecture: u32,
+    dtype: DType,
+    sizes: (usize, usize),
+    queries: usize,
+    options: Options,
+    /// Elements by which Q is off its alignment.
+    offset: usize,
+}
+
+impl Sample {
+    const PLAIN: Self = Self {
+        architecture: 90,
+        dtype: DType::BF16,
+        sizes: (128, 128),
+        queries: 4096,
+        options: Options::None,
+        offset: 0,
+    };
+
+    fn problem(&self) -> Problem {
+        let Self { dtype, sizes: (head, value), queries, .. } = *self;
+        let layout = |dtype, shape: &[usize]| Layout::new(dtype, shape).unwrap();
+        let input = |shape: &[usize]| View::placeholder(layout(dtype, shape));
+        let q =
+            input(&[1, 4, queries, head + 16 * self.offset]).narrow(3, self.offset, head).unwrap();
+        let out_type = if dtype == DType::F8E4M3 { DType::BF16 } else { dtype };
+        let out = ViewMut::placeholder(layout(out_type, &[1, 4, queries, value])).unwrap();
+        let per_score = |dtype| View::placeholder(layout(dtype, &[queries, 4096]));
+        let table = Table::new([3, 1, 4]);
+        let attention = match self.options {
+            Options::None => Attention::new(),
+            Options::Scores => Attention::new()
+                .softcap(30.0)
+                .alibi(&[0.5; 4])
+                .bias(per_score(DType::F16))
+                .score(|s, at| s / table.at(at.kv() % 3).to_f32().sqrt()),
+            Options::Masks => Attention::new()
+                .mask(Documents::from_lengths(&[4000, 96]))
+                .mask_tensor(per_score(DType::Bool)),
+        };
+        let tensors = Tensors::new(q, input(&[1, 2, 4096, head]), input(&[1, 2, 4096, value]), out);
+        Problem::new(&attention, tensors).unwrap()
+    }
+
+    /// `None` where NVRTC is missing and not required.
+    fn compile(&self, hints: &Hints) -> Option<KernelCode> {
+        match KernelCode::new(&self.problem(), hints, self.architecture) {
+            Err(error @ Error::Unavailable { .. })
+                if std::env::var_os("ATTN_REQUIRE_NVRTC").is_none() =>
+            {
+                eprintln!("skipped: {error}");
+                None
+            }
+            compiled => Some(compiled.unwrap_or_else(|error| panic!("{self:?}: {error}"))),
+        }
+    }
+}
+
+/// Index tuples in which every two axes take every pair of values.
+fn pairwise<const N: usize>(sizes: [usize; N]) -> Vec<[usize; N]> {
+    let tuple = |mut n: usize| sizes.map(|size| (n % size, n /= size).0);
+    let all: Vec<[usize; N]> = (0..sizes.iter().product()).map(tuple).collect();
+    let pairs = |t: [usize; N]| (0..N).flat_map(move |a| (0..a).map(move |b| (a, t[a], b, t[b])));
+    let mut missing: HashSet<_> = all.iter().copied().flat_map(pairs).collect();
+    let mut chosen = Vec::new();
+    while !missing.is_empty() {
+        let covers = |t: &&[usize; N]| pairs(**t).filter(|pair| missing.contains(pair)).count();
+        let best = *all.iter().max_by_key(covers).unwrap();
+        pairs(best).for_each(|pair| _ = missing.remove(&pair));
+        chosen.push(best);
+    }
+    chosen
+}
+
+#[test]
+fn a_pairwise_sample_compiles_cleanly() {
+    let mut families = HashSet::new();
+    for [a, b, c, d, e, f] in pairwise([4, 4, 5, 2, 3, 2]) {
+        let sample = Sample {
+            architecture: [75, 86, 120, 90][a],
+            dtype: [DType::F32, DType::F16, DType::BF16, DType::F8E4M3][b],
+            sizes: [(3, 1), (512, 320), (40, 100), (192, 128), (64, 64)][c],
+            queries: [1, 4096][d],
+            options: [Options::None, Options::Scores, Options::Masks][e],
+            offset: [1, 0][f],
+        };
+        let Some(code) = sample.compile(&Hints::new()) else { return };
+        assert!(!code.log().contains("warning"), "{sample:?}: {}", code.log());
+        families.insert(code.choice().family());
+    }
+    assert!(families.is_superset(&["mma", "tf32", "plain"].into()), "{families:?}");
+}
+
+#[test]
+fn hopper_products_are_never_serialised() {
+    let plain = Sample::PLAIN;
+    for sample in [
+        plain,
+        Sample { sizes: (64, 64), dtype: DType::F16, ..plain },
+        Sample { sizes: (256, 256), ..plain },
+        Sample { sizes: (192, 128), options: Options::Masks, ..plain },
+        Sample { sizes: (72, 40), options: Options::Scores, ..plain },
+        Sample { dtype: DType::F8E4M3, ..plain },
+        Sample { dtype: DType::F8E4M3, sizes: (256, 256), options: Options::Masks, ..plain },
+    ] {
+        let Some(code) = sample.compile(&Hints::new()) else { return };
+        assert_eq!(code.choice().family(), "wgmma", "{sample:?}");
+        assert!(
+            code.ptx().contains("wgmma.mma_async") && code.source().contains("struct Consumer")
+        );
+        let is_clean = !code.log().contains("C75") && !code.log().contains("warning");
+        assert!(is_clean, "{sample:?}: {}", code.log());
+    }
+}
+
+#[test]
+fn a_choice_says_why_the_faster_family_was_passed_over() {
+    let Some(code) = Sample { offset: 1, ..Sample::PLAIN }.compile(&Hints::new()) else { return };
+    assert_eq!(code.choice().family(), "mma");
+    assert!(code.choice().reason().contains("`q` contiguous and aligned"), "{}", code.choice());
+}
+
+#[test]
+fn wide_heads_get_a_tile_that_fits_small_shared_memory() {
+    for bytes in [48 << 10, 99 << 10] {
+        let sample = Sample { sizes: (256, 256), ..Sample::PLAIN };
+        let Some(code) = sample.compile(&Hints::new().with_shared_memory(bytes)) else { return };
+        assert!(code.choice().shared_memory() <= bytes);
+    }
+}
+
+#[test]
+fn impossible_requests_are_refused_before_compiling() {
+    let refusal = |sample: Sample, hints: Hints| {
+        KernelCode::new(&sample.problem(), &hints, sample.architecture).unwrap_err().to_string()
+    };
+    let (plain, family) = (Sample::PLAIN, |name| Hints::new().with_family(name));
+    for (message, cause) in [
+        (refusal(Sample { sizes: (513, 8), ..plain }, Hints::new()), "513 (its limit is 512)"),
+        (refusal(Sample { architecture: 80, ..plain }, family("wgmma")), "does not run on sm_80"),
+        (refusal(plain, family("tf32")), "does not take bf16"),
+        (refusal(plain, family("avx2")), "its families are wgmma, mma, tf32, plain"),
+        (refusal(plain, Hints::new().with_tile(usize::MAX, usize::MAX)), "cannot fit a tile"),
+        (refusal(plain, Hints::new().with_shared_memory(100)), "100 bytes of shared memory"),
+    ] {
+        assert!(message.contains(cause), "{message}");
+    }
+}

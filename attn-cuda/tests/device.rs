@@ -1,0 +1,105 @@
+//! What only a GPU can show. Each test says that it was skipped where there is none, unless
+//! `ATTN_REQUIRE` names `cuda`.
+
+use std::sync::Arc;
+
+use attn_api::{Attention, AttentionBackend, DType, Error, Hints, Tensor, Tensors, View};
+use attn_conformance::{Case, Suite};
+use attn_cuda::CudaBackend;
+
+fn open() -> Option<Arc<dyn AttentionBackend>> {
+    match CudaBackend::new(0) {
+        Ok(backend) => Some(Arc::new(backend)),
+        Err(error) => {
+            let required = std::env::var("ATTN_REQUIRE").unwrap_or_default();
+            assert!(
+                matches!(error, Error::Unavailable { .. }) && !required.contains("cuda"),
+                "{error}"
+            );
+            eprintln!("skipped: {error}");
+            None
+        }
+    }
+}
+
+/// The part of the suite that is quick enough for compute-sanitizer.
+#[test]
+fn the_small_suite_passes() {
+    let Some(backend) = open() else { return };
+    let report = Suite::new().small().run(&backend);
+    println!("{report}");
+    assert!(report.is_success());
+}
+
+#[test]
+fn every_tile_that_a_hint_can_reach_is_right() {
+    let Some(backend) = open() else { return };
+    let case = Case::random([2, 4, 2, 700, 1500, 128], DType::BF16, 1).unwrap().window(900, 20);
+    let mut resident = case.upload(&backend).unwrap();
+    let mut ran = 0;
+    for tile in [(192, 128), (192, 80), (128, 160), (128, 96), (128, 16), (64, 128), (32, 64)] {
+        let mut plan = match resident.plan(&Hints::new().with_tile(tile.0, tile.1)) {
+            Err(Error::UnusableHint { .. }) => continue,
+            plan => plan.unwrap(),
+        };
+        resident.run(&mut plan).unwrap();
+        let judged = case.judge_sample(&resident.outputs().unwrap(), 256);
+        judged.unwrap_or_else(|error| panic!("{}: {error}", plan.choice()));
+        ran += 1;
+    }
+    assert!(ran > 0 || backend.families() == ["plain"]);
+}
+
+/// Long rows take tiles of their own, and are where truncated sums would show.
+#[test]
+fn long_rows_keep_their_last_keys() {
+    let Some(backend) = open() else { return };
+    const KEYS: usize = 1 << 16;
+    for (dtype, out_type) in
+        [(DType::F8E4M3, DType::F16), (DType::F16, DType::F16), (DType::F32, DType::F32)]
+    {
+        let filled = |value: f32, rows: usize| {
+            Tensor::from_f32(&*backend, dtype, &vec![value; rows * 128], &[1, 1, rows, 128])
+                .unwrap()
+        };
+        let (q, kv) = (filled(0.0, 256), filled(1.125, KEYS));
+        let mut out = Tensor::zeros(&*backend, out_type, &[1, 1, 256, 128]).unwrap();
+        let attention = Attention::new();
+        let tensors = Tensors::new(q.view(), kv.view(), kv.view(), out.view_mut());
+        let mut plan =
+            attention.plan_with(&backend, tensors, &Hints::new().with_splits(1)).unwrap();
+        plan.run(&attention, Tensors::new(q.view(), kv.view(), kv.view(), out.view_mut())).unwrap();
+        let allowed = if dtype == DType::F32 { 1e-6 } else { 4e-3 };
+        for value in out.to_f32().wait().unwrap() {
+            assert!((value - 1.125).abs() <= allowed, "{dtype}: {value}");
+        }
+    }
+}
+
+#[test]
+fn memory_of_the_host_or_of_another_stream_is_refused() {
+    let (Some(backend), Some(other)) = (open(), open()) else { return };
+    let shape = [1, 1, 1, 8];
+    let zeros = |backend: &Arc<dyn AttentionBackend>| {
+        Tensor::zeros(&**backend, DType::F32, &shape).unwrap()
+    };
+    let (ours, theirs, mut out) = (zeros(&backend), zeros(&other), zeros(&backend));
+    for k in [theirs.view(), View::from_slice(&[0.0_f32; 8], &shape).unwrap()] {
+        let result = Attention::new()
+            .run(&backend, Tensors::new(ours.view(), k, ours.view(), out.view_mut()));
+        assert!(matches!(result, Err(Error::WrongDevice { tensor: "k", .. })), "{result:?}");
+    }
+}
+
+#[test]
+fn exhausted_memory_is_an_error_that_the_backend_survives() {
+    let Some(backend) = open() else { return };
+    assert_eq!(backend.allocate(1 << 40).err(), Some(Error::OutOfMemory { bytes: 1 << 40 }));
+    assert_eq!(backend.upload(&[7; 3]).unwrap().read().wait(), Ok(vec![7; 3]));
+}
+
+#[test]
+fn a_missing_device_is_named() {
+    let error = CudaBackend::new(usize::MAX).unwrap_err();
+    assert!(matches!(error, Error::Unavailable { .. }), "{error}");
+}
