@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use attn_kit::backend::{Call, Prepared, Problem};
-use attn_kit::{AttentionBackend, Choice, Feature, Features, Hints, Result, registry};
+use attn_kit::{AttentionBackend, Choice, Feature, Features, Hints, Result, View, registry};
 
 struct Plain;
 
@@ -25,7 +25,7 @@ impl AttentionBackend for Plain {
     /// A problem that needs anything else is refused before it gets here.
     fn features(&self) -> Features {
         use Feature::*;
-        Features::new([F32, F16, BF16, GroupedHeads, SequenceLengths, Ragged, Band, Lse], 128)
+        Features::new([F32, F16, BF16, GroupedHeads, SequenceLengths, Ragged, Band, Lse], 512)
     }
 
     fn plan(&self, problem: &Problem, _: &Hints) -> Result<Prepared> {
@@ -34,37 +34,39 @@ impl AttentionBackend for Plain {
 }
 
 fn attend(mut call: Call<'_>) -> Result<()> {
-    let (problem, q, k, v) = (call.problem().clone(), call.q(), call.k(), call.v());
-    for sequence in problem.sequences() {
-        for (head, row) in
-            (0..problem.q_heads()).flat_map(|h| (0..sequence.rows()).map(move |r| (h, r)))
-        {
-            let query = |feature| [sequence.q_batch(), head, sequence.q_start() + row, feature];
-            let kv_head = head / problem.group_size();
-            let key = |j, feature| [sequence.kv_batch(), kv_head, sequence.kv_start() + j, feature];
-            let is_padding = row >= sequence.q_len();
-            let keys = if is_padding { 0..0 } else { problem.band().keys(&sequence, row) };
+    let problem = call.problem().clone();
+    for (seq, head) in problem.sequences().flat_map(|s| (0..problem.q_heads()).map(move |h| (s, h)))
+    {
+        let kv_place = [seq.kv_batch(), head / problem.group_size(), seq.kv_start()];
+        let [k, v] = [call.k(), call.v()].map(|view| rows(view, kv_place, seq.kv_len()));
+        let q = rows(call.q(), [seq.q_batch(), head, seq.q_start()], seq.q_len());
 
-            let product = |j, d| f64::from(q.get(query(d))) * f64::from(k.get(key(j, d)));
-            let dot = |j| (0..problem.head_size()).map(|d| product(j, d)).sum::<f64>();
-            let scores: Vec<_> =
-                keys.clone().map(|j| dot(j) * f64::from(problem.scale())).collect();
+        // Rows past `q_len` are padding: they see no key, but must still be written.
+        for row in 0..seq.rows() {
+            let keys = if row < seq.q_len() { problem.band().keys(&seq, row) } else { 0..0 };
+            let dot = |j: usize| q[row].iter().zip(&k[j]).map(|(a, b)| a * b).sum::<f64>();
+            let scores = Vec::from_iter(keys.clone().map(|j| dot(j) * f64::from(problem.scale())));
             let peak = scores.iter().copied().fold(f64::MIN, f64::max);
-            let weights: Vec<_> = scores.iter().map(|score| (score - peak).exp()).collect();
+            let weights = Vec::from_iter(scores.iter().map(|score| (score - peak).exp()));
             let sum: f64 = weights.iter().sum();
 
+            let place = |feature| [seq.q_batch(), head, seq.q_start() + row, feature];
             for d in 0..problem.value_size() {
-                let terms =
-                    keys.clone().zip(&weights).map(|(j, w)| w * f64::from(v.get(key(j, d))));
-                let mean = if sum == 0.0 { 0.0 } else { terms.sum::<f64>() / sum };
-                call.out().set(query(d), mean as f32);
+                let total: f64 = v[keys.clone()].iter().zip(&weights).map(|(v, w)| v[d] * w).sum();
+                call.out().set(place(d), if sum == 0.0 { 0.0 } else { (total / sum) as f32 });
             }
             if let Some(mut lse) = call.lse() {
-                lse.set(query(0), (peak + sum.ln()) as f32);
+                lse.set(place(0), (peak + sum.ln()) as f32);
             }
         }
     }
     Ok(())
+}
+
+fn rows(view: View<'_>, [batch, head, start]: [usize; 3], len: usize) -> Vec<Vec<f64>> {
+    let features = 0..view.layout().shape()[3];
+    let row = |at| features.clone().map(|d| view.get([batch, head, at, d]).into()).collect();
+    (start..start + len).map(row).collect()
 }
 
 fn main() -> Result<()> {
