@@ -35,7 +35,7 @@ pub(crate) fn require_nvrtc() -> Result<()> {
 
 /// Opens the same file that cudarc will.
 fn open(names: &[&str]) -> Option<Library> {
-    let mut files = names.iter().flat_map(|name| cudarc::get_lib_name_candidates(name));
+    let mut files = names.iter().flat_map(|name| file_names(name));
     // SAFETY: these are NVIDIA's libraries, whose initialisers any program may run.
     files.find_map(|file| unsafe { Library::new(file) }.ok())
 }
@@ -43,4 +43,20 @@ fn open(names: &[&str]) -> Option<Library> {
 fn exports(library: &Library, symbol: &str) -> bool {
     // SAFETY: the symbol is looked up and never used.
     unsafe { library.get::<*const ()>(symbol) }.is_ok()
+}
+
+/// The usual ones among the names that cudarc tries. Its own list is not built when candle links it.
+fn file_names(name: &str) -> [String; 7] {
+    use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+    let major = cudarc::driver::sys::CUDA_VERSION / 1000;
+    [
+        DLL_SUFFIX.into(),
+        format!("64{DLL_SUFFIX}"),
+        format!("64_{major}{DLL_SUFFIX}"),
+        format!("64_{major}0_0{DLL_SUFFIX}"),
+        format!("{DLL_SUFFIX}.{major}"),
+        format!("{DLL_SUFFIX}.12"),
+        format!("{DLL_SUFFIX}.1"),
+    ]
+    .map(|ending| format!("{DLL_PREFIX}{name}{ending}"))
 }
