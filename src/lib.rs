@@ -36,6 +36,9 @@ mod manual {
     struct Attention;
     #[doc = include_str!("../docs/masks.md")]
     struct Masks;
+    #[cfg(all(feature = "candle", feature = "ndarray"))]
+    #[doc = include_str!("../docs/candle.md")]
+    struct Adapters;
 }
 #[cfg(feature = "ndarray")]
 pub mod ndarray;

@@ -21,7 +21,9 @@ fn on_cuda(check: impl Fn(&Device) -> Result<()>) -> Result<()> {
             // Written directly, since the harness hides what a passing test prints.
             let thread = std::thread::current();
             let test = thread.name().unwrap_or("a CUDA test");
-            Ok(writeln!(std::io::stderr(), "SKIPPED {test}: {reason}")?)
+            let reason = reason.to_string();
+            let without_backtrace = reason.lines().next().unwrap_or_default();
+            Ok(writeln!(std::io::stderr(), "SKIPPED {test}: {without_backtrace}")?)
         }
     }
 }
