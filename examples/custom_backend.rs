@@ -43,8 +43,9 @@ fn attend(mut call: Call<'_>) -> Result<()> {
 
         // Rows past `q_len` are padding: they see no key, but must still be written.
         for row in 0..seq.rows() {
-            let keys = if row < seq.q_len() { problem.band().keys(&seq, row) } else { 0..0 };
-            let dot = |j: usize| q[row].iter().zip(&k[j]).map(|(a, b)| a * b).sum::<f64>();
+            let (query, keys) =
+                q.get(row).map_or((&[][..], 0..0), |q| (q, problem.band().keys(&seq, row)));
+            let dot = |j: usize| query.iter().zip(&k[j]).map(|(a, b)| a * b).sum::<f64>();
             let scores = Vec::from_iter(keys.clone().map(|j| dot(j) * f64::from(problem.scale())));
             let peak = scores.iter().copied().fold(f64::MIN, f64::max);
             let weights = Vec::from_iter(scores.iter().map(|score| (score - peak).exp()));
