@@ -11,8 +11,8 @@ use crate::ir::Program;
 ///
 /// Query row `i` of sequence `b` sits at position `p = i + q_offset[b]`, and key `j` at `j`. Query
 /// head `h` reads key and value head `h / (Hq / Hkv)`. Each score goes through the scale, the
-/// softcap, bias and ALiBi, the score changes, the masks, and the softmax, in that order, whatever
-/// the order of the calls here. A row that sees no key gives zeros.
+/// softcap, bias and ALiBi, the score changes, the masks, the softmax and dropout, in that order,
+/// whatever the order of the calls here. A row that sees no key gives zeros.
 ///
 /// Masks and score changes add up. Any other option replaces its earlier value. Values are checked
 /// when the problem is planned.
@@ -33,6 +33,7 @@ pub(crate) struct Options {
     pub(crate) window_left: Option<i64>,
     pub(crate) window_right: Option<i64>,
     pub(crate) masks: Vec<Arc<dyn SparseMask>>,
+    pub(crate) dropout: Option<(f32, u64)>,
     pub(crate) q_lens: Option<Arc<[usize]>>,
     pub(crate) kv_lens: Option<Arc<[usize]>>,
     pub(crate) q_offsets: Option<Offsets>,
@@ -115,6 +116,14 @@ impl<T> Attention<T> {
     /// Keeps only the keys that `mask` keeps.
     pub fn mask(mut self, mask: impl SparseMask) -> Self {
         self.options.masks.push(Arc::new(mask));
+        self
+    }
+
+    /// Zeroes each weight with probability `rate`, from 0 to below 1, and multiplies the others by
+    /// `1 / (1 - rate)`. A seed gives [one pattern](crate::backend::Dropout) on every backend and
+    /// in both passes, so use a new one for each layer and step. A rate of 0 is no dropout.
+    pub fn dropout(mut self, rate: f32, seed: u64) -> Self {
+        self.options.dropout = Some((rate, seed));
         self
     }
 

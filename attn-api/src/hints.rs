@@ -11,6 +11,7 @@ pub struct Hints {
     tile: Option<(usize, usize)>,
     splits: Option<usize>,
     shared_memory: Option<usize>,
+    is_deterministic: bool,
     pub(crate) borrows_workspace: bool,
 }
 
@@ -51,6 +52,18 @@ impl Hints {
         self
     }
 
+    /// Makes a backward plan give the same bits on every run, which may cost time. A forward plan
+    /// always does.
+    pub fn with_determinism(mut self) -> Self {
+        self.is_deterministic = true;
+        self
+    }
+
+    /// Whether the same bits on every run are asked for.
+    pub fn is_deterministic(&self) -> bool {
+        self.is_deterministic
+    }
+
     /// The kernel family asked for.
     pub fn family(&self) -> Option<&str> {
         self.family.as_deref()
@@ -89,6 +102,8 @@ impl Hints {
             format!("a tile of {rows} x {keys}")
         } else if let Some(splits) = self.splits.filter(|&splits| splits != choice.splits) {
             format!("{splits} splits")
+        } else if self.is_deterministic && !choice.is_deterministic {
+            "determinism".into()
         } else {
             let bytes = self.shared_memory.filter(|&bytes| bytes < choice.shared_memory)?;
             format!("{bytes} bytes of shared memory at most, not {}", choice.shared_memory)
@@ -105,12 +120,14 @@ pub struct Choice {
     tile: Option<(usize, usize)>,
     splits: usize,
     shared_memory: usize,
+    is_deterministic: bool,
 }
 
 impl Choice {
     /// An untiled, unsplit kernel of this family.
     pub fn new(family: &'static str, reason: impl Into<String>) -> Self {
-        Self { family, reason: reason.into(), tile: None, splits: 1, shared_memory: 0 }
+        let reason = reason.into();
+        Self { family, reason, tile: None, splits: 1, shared_memory: 0, is_deterministic: false }
     }
 
     /// Records the tile's query rows and keys.
@@ -129,6 +146,17 @@ impl Choice {
     pub fn with_shared_memory(mut self, bytes: usize) -> Self {
         self.shared_memory = bytes;
         self
+    }
+
+    /// Records that a backward kernel gives the same bits on every run.
+    pub fn with_determinism(mut self) -> Self {
+        self.is_deterministic = true;
+        self
+    }
+
+    /// Whether equal runs of the plan give equal bits.
+    pub fn is_deterministic(&self) -> bool {
+        self.is_deterministic
     }
 
     /// The kernel family.

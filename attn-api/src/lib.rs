@@ -2,7 +2,7 @@
 //!
 //! An [`Attention`] holds the options, [`Tensors`] holds the data, and an [`AttentionBackend`]
 //! does the work. [`Attention::run`] does it in one call; [`Attention::plan`] prepares a [`Plan`]
-//! that many calls share.
+//! that many calls share. [`Attention::backward`] computes [`Gradients`].
 //!
 //! Masks and score changes are written with the handles in [`expr`]. Backend authors also read
 //! [`backend`] and [`ir`].
@@ -12,6 +12,7 @@ pub mod backend;
 mod dtype;
 mod error;
 pub mod expr;
+mod gradients;
 mod hints;
 pub mod ir;
 mod layout;
@@ -29,6 +30,7 @@ pub use attention::Attention;
 pub use backend::{AttentionBackend, Feature, Features};
 pub use dtype::{DType, Element, F8E4M3};
 pub use error::{Error, Result};
+pub use gradients::Gradients;
 pub use half::{bf16, f16};
 pub use hints::{Choice, Hints};
 pub use layout::Layout;

@@ -1,19 +1,16 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::backend::{Call, Prepared, Problem};
+use crate::backend::{BackwardProblem, Call, Prepared, Problem};
 use crate::{
-    Attention, AttentionBackend, Choice, DType, Error, Hints, Result, Tensor, Tensors, View,
-    ViewMut,
+    Attention, AttentionBackend, Choice, DType, Error, Gradients, Hints, Result, Tensor, Tensors,
+    View, ViewMut,
 };
 
 impl Attention<View<'_>> {
     /// Plans and runs in one call. On a GPU the work is enqueued, and reading a result waits for it.
     pub fn run(&self, backend: &Arc<dyn AttentionBackend>, tensors: Tensors<'_>) -> Result<()> {
-        let call = Call::new(self, tensors)?;
-        let mut hints = Hints::new();
-        hints.borrows_workspace = call.workspace.is_some();
-        Plan::new(backend, &call, &hints)?.launch(call)
+        run_once(backend, Call::new(self, tensors)?)
     }
 
     /// Compiles and schedules the problem, for any number of runs. The tensors are not touched, and
@@ -31,13 +28,41 @@ impl Attention<View<'_>> {
     ) -> Result<Plan> {
         Plan::new(backend, &Call::new(self, tensors)?, hints)
     }
+
+    /// [`run`](Self::run) for the backward pass. The options are those of the forward pass, the
+    /// dropout's seed included.
+    pub fn backward(
+        &self,
+        backend: &Arc<dyn AttentionBackend>,
+        gradients: Gradients<'_>,
+    ) -> Result<()> {
+        run_once(backend, Call::backward(self, gradients)?)
+    }
+
+    /// [`plan_with`](Self::plan_with) for the backward pass, giving a plan for
+    /// [`Plan::run_backward`].
+    pub fn plan_backward(
+        &self,
+        backend: &Arc<dyn AttentionBackend>,
+        gradients: Gradients<'_>,
+        hints: &Hints,
+    ) -> Result<Plan> {
+        Plan::new(backend, &Call::backward(self, gradients)?, hints)
+    }
+}
+
+fn run_once(backend: &Arc<dyn AttentionBackend>, call: Call<'_>) -> Result<()> {
+    let mut hints = Hints::new();
+    hints.borrows_workspace = call.workspace.is_some();
+    Plan::new(backend, &call, &hints)?.launch(call)
 }
 
 /// A compiled and scheduled problem, which the layers of a model can share.
 ///
 /// It fixes the shapes, strides, alignments, lengths, masks and tables. From run to run, the
-/// tensors' addresses and contents, the scale and the numbers in a score change are free. A scale
-/// outside 2^-40 to 2^40 counts as a score change, so it does not share a plan with one inside.
+/// tensors' addresses and contents, the scale, the numbers in a score change, and the dropout's
+/// seed and rate are free. A scale outside 2^-40 to 2^40 counts as a score change, so it does not
+/// share a plan with one inside, and a rate of 0 does not share one with a rate above 0.
 pub struct Plan {
     backend: Arc<dyn AttentionBackend>,
     prepared: Prepared,
@@ -52,7 +77,10 @@ impl Plan {
     ) -> Result<Self> {
         hints.validate()?;
         check_support(&**backend, call)?;
-        let prepared = backend.plan(&call.problem, hints)?;
+        let prepared = match BackwardProblem::of(&call.problem) {
+            Some(problem) => backend.plan_backward(&problem, hints)?,
+            None => backend.plan(&call.problem, hints)?,
+        };
         if let Some(reason) = hints.ignored_by(&prepared.choice) {
             return Err(Error::UnusableHint { backend: backend.name().into(), reason });
         }
@@ -64,6 +92,15 @@ impl Plan {
     /// Runs the problem, or on a GPU enqueues it. Anything that the plan fixes must be as planned.
     pub fn run(&mut self, attention: &Attention<View<'_>>, tensors: Tensors<'_>) -> Result<()> {
         self.launch(Call::new(attention, tensors)?)
+    }
+
+    /// [`run`](Self::run), for a plan from [`Attention::plan_backward`].
+    pub fn run_backward(
+        &mut self,
+        attention: &Attention<View<'_>>,
+        gradients: Gradients<'_>,
+    ) -> Result<()> {
+        self.launch(Call::backward(attention, gradients)?)
     }
 
     /// The kernel that was picked, and why.

@@ -3,12 +3,12 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use crate::backend::Call;
-use crate::{Attention, AttentionBackend, Hints, Plan, Result, Tensors, View};
+use crate::{Attention, AttentionBackend, Gradients, Hints, Plan, Result, Tensors, View};
 
 /// The most recently used plans, so that layers which repeat a problem plan it once.
 #[derive(Debug)]
 pub struct PlanCache {
-    newest_first: VecDeque<Plan>,
+    newest_first: VecDeque<(Hints, Plan)>,
     capacity: NonZeroUsize,
 }
 
@@ -25,15 +25,37 @@ impl PlanCache {
         attention: &Attention<View<'_>>,
         tensors: Tensors<'_>,
     ) -> Result<()> {
-        let call = Call::new(attention, tensors)?;
+        self.launch(backend, Call::new(attention, tensors)?, &Hints::new())
+    }
+
+    /// [`Attention::backward`] following `hints`, with a cached plan where one fits.
+    pub fn run_backward(
+        &mut self,
+        backend: &Arc<dyn AttentionBackend>,
+        attention: &Attention<View<'_>>,
+        gradients: Gradients<'_>,
+        hints: &Hints,
+    ) -> Result<()> {
+        self.launch(backend, Call::backward(attention, gradients)?, hints)
+    }
+
+    fn launch(
+        &mut self,
+        backend: &Arc<dyn AttentionBackend>,
+        call: Call<'_>,
+        hints: &Hints,
+    ) -> Result<()> {
         let plans = &mut self.newest_first;
-        match plans.iter().position(|plan| plan.serves(backend, &call)) {
+        match plans
+            .iter()
+            .position(|(planned, plan)| planned == hints && plan.serves(backend, &call))
+        {
             Some(found) => plans.make_contiguous()[..=found].rotate_right(1),
             None => {
-                plans.push_front(Plan::new(backend, &call, &Hints::new())?);
+                plans.push_front((hints.clone(), Plan::new(backend, &call, hints)?));
                 plans.truncate(self.capacity.get());
             }
         }
-        plans[0].launch(call)
+        plans[0].1.launch(call)
     }
 }

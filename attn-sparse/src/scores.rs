@@ -149,7 +149,8 @@ impl RelativeBuckets {
     }
 
     /// Adds `weights[bucket, head]`, from the `[buckets, heads]` tensor that is
-    /// [bound](attn_api::Attention::bind) to `slot`. It may change from run to run of one plan.
+    /// [bound](attn_api::Attention::bind) to `slot`. It may change from run to run of one plan,
+    /// and [`Gradients::d_slot`](attn_api::Gradients::d_slot) trains it.
     pub fn bias_from(&self, slot: &Slot<f32>, heads: usize) -> impl ScoreChange + use<> {
         let (Self { buckets, max_distance, by_distance }, slot) = (self.clone(), *slot);
         change(move |score, at| {

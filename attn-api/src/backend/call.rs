@@ -1,4 +1,5 @@
 use super::Problem;
+use super::backward::BackwardViews;
 use crate::{View, ViewMut};
 
 /// One checked run: a problem and its tensors.
@@ -17,6 +18,8 @@ pub struct Call<'a> {
     pub(super) input_scales: Option<[View<'a>; 3]>,
     pub(super) tensors: Vec<View<'a>>,
     pub(crate) workspace: Option<ViewMut<'a>>,
+    /// With these, `out` and `lse` are placeholders, and no forward kernel is given the call.
+    pub(crate) backward: Option<Box<BackwardViews<'a>>>,
 }
 
 impl<'a> Call<'a> {
@@ -75,9 +78,12 @@ impl<'a> Call<'a> {
     pub(crate) fn views(&self) -> impl Iterator<Item = (&'static str, View<'_>)> {
         let scales = self.input_scales.into_iter().flatten().map(|view| ("input_scales", view));
         let read = self.problem.tensors.iter().zip(&self.tensors);
-        [("q", self.q), ("k", self.k), ("v", self.v), ("out", self.out.as_view())]
+        let lse = self.lse.iter().map(|lse| ("lse", lse.as_view()));
+        let results = [("out", self.out.as_view())].into_iter().chain(lse);
+        [("q", self.q), ("k", self.k), ("v", self.v)]
             .into_iter()
-            .chain(self.lse.iter().map(|lse| ("lse", lse.as_view())))
+            .chain(results.filter(|_| self.backward.is_none()))
+            .chain(self.backward.iter().flat_map(|backward| backward.views()))
             .chain(self.sinks.map(|sinks| ("sinks", sinks)))
             .chain(scales)
             .chain(read.map(|(operand, &view)| (operand.name(), view)))

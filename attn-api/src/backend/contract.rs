@@ -1,8 +1,8 @@
 use std::time::{Duration, Instant};
 
-use super::{Call, Features, Problem};
+use super::{BackwardCall, BackwardProblem, Call, Feature, Features, Problem};
 use crate::memory::HostMemory;
-use crate::{Choice, Hints, Memory, Result, View};
+use crate::{Choice, Error, Hints, Memory, Result, View};
 
 /// A device and the kernels that run attention on it.
 ///
@@ -32,6 +32,12 @@ pub trait AttentionBackend: Send + Sync {
     /// the checks of [`features`](Self::features) and [`reaches`](Self::reaches). Unsafe code may
     /// rely on what [`Problem`] and [`Call`] say of shapes and bounds, but checks those two itself.
     fn plan(&self, problem: &Problem, hints: &Hints) -> Result<Prepared>;
+
+    /// [`plan`](Self::plan) for the backward pass, giving [`Prepared::backward`]. Only a backend
+    /// that lists [`Feature::Backward`] needs it.
+    fn plan_backward(&self, _problem: &BackwardProblem, _hints: &Hints) -> Result<Prepared> {
+        Err(Error::Unsupported { backend: self.name().into(), what: Feature::Backward.to_string() })
+    }
 
     /// The kernel families that [`Hints::with_family`] can force on this device.
     fn families(&self) -> Vec<&'static str> {
@@ -71,8 +77,8 @@ pub trait Kernel: Send + 'static {
     /// Runs or enqueues the call, with no compilation, device allocation or wait.
     ///
     /// It writes every element of the outputs and nothing else outside the workspace. The call's
-    /// problem equals the planned one, except for its scale, the parameters of its score change,
-    /// and alignments that are greater.
+    /// problem equals the planned one, except for its scale, the parameters of its score change
+    /// and dropout, and alignments that are greater. Equal calls give equal bits.
     fn run(&mut self, call: Call<'_>) -> Result<()>;
 }
 
@@ -82,18 +88,58 @@ impl<F: FnMut(Call<'_>) -> Result<()> + Send + 'static> Kernel for F {
     }
 }
 
+/// A [`Kernel`] for the backward pass. Closures implement it.
+pub trait BackwardKernel: Send + 'static {
+    /// As [`Kernel::run`], but equal calls need give equal bits only if the plan's [`Choice`] says
+    /// that they do.
+    fn run(&mut self, call: BackwardCall<'_>) -> Result<()>;
+}
+
+impl<F: FnMut(BackwardCall<'_>) -> Result<()> + Send + 'static> BackwardKernel for F {
+    fn run(&mut self, call: BackwardCall<'_>) -> Result<()> {
+        self(call)
+    }
+}
+
+pub(crate) enum AnyKernel {
+    Forward(Box<dyn Kernel>),
+    Backward(Box<dyn BackwardKernel>),
+}
+
+impl AnyKernel {
+    pub(crate) fn run(&mut self, call: Call<'_>) -> Result<()> {
+        let other_pass = || Error::PlanMismatch { what: "its direction".into() };
+        match self {
+            Self::Forward(_) if call.backward.is_some() => Err(other_pass()),
+            Self::Forward(kernel) => kernel.run(call),
+            Self::Backward(kernel) => kernel.run(BackwardCall::of(call).ok_or_else(other_pass)?),
+        }
+    }
+}
+
 /// A kernel, sealed with the problem that it was made for so that it meets no other.
 pub struct Prepared {
     pub(crate) problem: Problem,
     pub(crate) choice: Choice,
-    pub(crate) kernel: Box<dyn Kernel>,
+    pub(crate) kernel: AnyKernel,
     pub(crate) workspace_bytes: usize,
 }
 
 impl Prepared {
     /// A kernel that needs no workspace.
     pub fn new(problem: &Problem, choice: Choice, kernel: impl Kernel) -> Self {
-        Self { problem: problem.clone(), choice, kernel: Box::new(kernel), workspace_bytes: 0 }
+        let (choice, kernel) = (choice.with_determinism(), AnyKernel::Forward(Box::new(kernel)));
+        Self { problem: problem.clone(), choice, kernel, workspace_bytes: 0 }
+    }
+
+    /// A backward kernel that needs no workspace.
+    pub fn backward(
+        problem: &BackwardProblem,
+        choice: Choice,
+        kernel: impl BackwardKernel,
+    ) -> Self {
+        let kernel = AnyKernel::Backward(Box::new(kernel));
+        Self { problem: Problem::clone(problem), choice, kernel, workspace_bytes: 0 }
     }
 
     /// Asks for [`Call::workspace`] to hold at least this many bytes.

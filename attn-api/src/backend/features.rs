@@ -34,6 +34,10 @@ pub enum Feature {
     Sinks,
     /// The log-sum-exp output.
     Lse,
+    /// Dropout: [`Problem::dropout`].
+    Dropout,
+    /// The backward pass, with every other listed feature but fp8, and every optional gradient.
+    Backward,
 }
 
 impl Feature {
@@ -64,6 +68,8 @@ impl fmt::Display for Feature {
             Self::ScoreExpression => "score expressions",
             Self::Sinks => "sinks",
             Self::Lse => "LSE",
+            Self::Dropout => "dropout",
+            Self::Backward => "the backward pass",
         })
     }
 }

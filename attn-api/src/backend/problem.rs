@@ -1,5 +1,8 @@
+use std::sync::Arc;
+
+use super::backward::Backward;
 use super::sequences::Sequences;
-use super::{Band, Feature, Sequence};
+use super::{Band, Dropout, Feature, Sequence};
 use crate::ir::Program;
 use crate::{DType, View};
 
@@ -70,6 +73,7 @@ impl Operand {
 ///
 /// The output is the softmax of the scores times the values, with the sink, if any, in the
 /// denominator only. A row with no weight gives zeros, and its sink or `-inf` as the LSE.
+/// [Dropout](Self::dropout) acts on the weights, between the softmax and the values.
 #[derive(Clone, Debug)]
 pub struct Problem {
     pub(super) q: Operand,
@@ -85,6 +89,8 @@ pub struct Problem {
     pub(super) band: Band,
     pub(super) score: Option<Program>,
     pub(super) mask: Option<Program>,
+    pub(super) dropout: Option<Dropout>,
+    pub(super) backward: Option<Arc<Backward>>,
 }
 
 impl Problem {
@@ -199,6 +205,11 @@ impl Problem {
         self.mask.as_ref()
     }
 
+    /// The dropout, whose seed and rate may change from run to run.
+    pub fn dropout(&self) -> Option<&Dropout> {
+        self.dropout.as_ref()
+    }
+
     /// The features that a backend must list to be given this problem.
     pub fn needs(&self) -> impl Iterator<Item = Feature> + use<> {
         let optional = [
@@ -210,6 +221,8 @@ impl Problem {
             (self.score.is_some(), Feature::ScoreExpression),
             (self.sinks.is_some(), Feature::Sinks),
             (self.lse.is_some(), Feature::Lse),
+            (self.dropout.is_some(), Feature::Dropout),
+            (self.backward.is_some(), Feature::Backward),
         ];
         let optional = optional.into_iter().filter_map(|(used, feature)| used.then_some(feature));
         Feature::for_inputs(self.dtype()).into_iter().chain(optional)
@@ -217,7 +230,9 @@ impl Problem {
 
     fn operands(&self) -> impl Iterator<Item = &Operand> {
         let optional = self.lse.iter().chain(&self.sinks).chain(self.input_scales.iter().flatten());
-        [&self.q, &self.k, &self.v, &self.out].into_iter().chain(optional).chain(&self.tensors)
+        let gradients = self.backward.iter().flat_map(|backward| backward.operands());
+        let optional = optional.chain(&self.tensors).chain(gradients);
+        [&self.q, &self.k, &self.v, &self.out].into_iter().chain(optional)
     }
 
     /// The first thing that stops a kernel made for `planned` from running this problem, with the
@@ -232,6 +247,10 @@ impl Problem {
         fn parameters(program: &Option<Program>) -> Option<impl PartialEq> {
             program.as_ref().map(Program::parameters)
         }
+        if self.backward.is_some() != planned.backward.is_some() {
+            return Some(("its direction", None));
+        }
+        let routes = |problem: &Self| problem.backward.as_deref().map(Backward::routes);
         let roles = |problem| Self::operands(problem).map(Operand::name);
         if !roles(self).eq(roles(planned)) {
             return Some(("which tensors it has", None));
@@ -246,6 +265,8 @@ impl Problem {
                 (structure(&self.score) != structure(&planned.score), "the score change"),
                 (structure(&self.mask) != structure(&planned.mask), "the mask"),
                 (parameters(&self.mask) != parameters(&planned.mask), "the mask's parameters"),
+                (self.dropout.is_some() != planned.dropout.is_some(), "whether it has dropout"),
+                (routes(self) != routes(planned), "which slots get gradients"),
             ]);
             option.map(|what| (what, None))
         })

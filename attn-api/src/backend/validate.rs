@@ -1,12 +1,16 @@
 //! Checks a description against its tensors. Every call to every backend passes through here.
 
 use super::sequences::Sequences;
-use super::{Band, Call, Feature, Operand, Problem, lower};
+use super::{Band, Call, Dropout, Feature, Operand, Problem, lower};
 use crate::expr::{Fit, SlotId, SlotUse};
 use crate::ir::{Op, Program, Scalar, Type};
 use crate::{Attention, DType, Error, Layout, Result, Tensors, View, limits};
 
-const ALL_AXES: &[usize] = &[0, 1, 2, 3];
+pub(super) const ALL_AXES: &[usize] = &[0, 1, 2, 3];
+pub(super) const LSE_AXES: &[usize] = &[0, 1, 2];
+
+/// A tensor's slot, and whether it is read for keys, which puts its axes elsewhere.
+pub(super) type Source = (SlotId, bool);
 
 impl Problem {
     /// Checks a description against its tensors, which may be placeholders, with no backend.
@@ -25,14 +29,23 @@ impl Problem {
 
 impl<'a> Call<'a> {
     pub(crate) fn new(attention: &Attention<View<'a>>, tensors: Tensors<'a>) -> Result<Self> {
+        Ok(Self::with_sources(attention, tensors)?.0)
+    }
+
+    /// The call, and where each tensor of its programs comes from.
+    pub(super) fn with_sources(
+        attention: &Attention<View<'a>>,
+        tensors: Tensors<'a>,
+    ) -> Result<(Self, Vec<Source>)> {
         check_main_tensors(&tensors)?;
         let [q, k, v] = [tensors.q, tensors.k, tensors.v].map(|view| view.spread(ALL_AXES));
         let out = tensors.out.spread(ALL_AXES);
-        let lse = tensors.lse.map(|lse| lse.spread(&[0, 1, 2]));
+        let lse = tensors.lse.map(|lse| lse.spread(LSE_AXES));
         let (q_shape, k_shape) = (q.layout().padded_shape(), k.layout().padded_shape());
         let sequences = Sequences::new(&attention.options, q_shape, k_shape)?;
         let sinks = sinks(attention, q_shape[1])?;
         let scales = input_scales(attention, q.layout().dtype(), &sequences, q_shape, k_shape)?;
+        let (rate, seed) = attention.options.dropout.unwrap_or_default();
 
         let mut problem = Problem {
             q: Operand::of("q", &q),
@@ -48,6 +61,8 @@ impl<'a> Call<'a> {
             band: Band::OPEN,
             score: None,
             mask: None,
+            dropout: Dropout::new(rate, seed)?,
+            backward: None,
         };
         let (scale, score) = lower::score(attention, &problem)?;
         let (band, mask) = lower::mask(attention)?;
@@ -59,9 +74,11 @@ impl<'a> Call<'a> {
         problem.tensors = binder.operands()?;
         attention.options.masks.iter().try_for_each(|mask| mask.check(&problem))?;
 
-        let (workspace, tensors) = (tensors.workspace, binder.views);
-        let tensors = tensors.into_iter().map(|(_, view)| view).collect();
-        Ok(Self { problem, q, k, v, out, lse, sinks, input_scales: scales, tensors, workspace })
+        let (workspace, backward, input_scales) = (tensors.workspace, None, scales);
+        let (sources, tensors) = binder.views.into_iter().unzip();
+        let call =
+            Self { problem, q, k, v, out, lse, sinks, input_scales, tensors, workspace, backward };
+        Ok((call, sources))
     }
 }
 
@@ -100,7 +117,12 @@ fn four_axes(name: &'static str, layout: &Layout) -> Result<[usize; 4]> {
     Err(Error::tensor(name, format!("its shape {:?} {problem}", layout.shape())))
 }
 
-fn expect(name: &'static str, layout: &Layout, dtypes: &[DType], shape: &[usize]) -> Result<()> {
+pub(super) fn expect(
+    name: &'static str,
+    layout: &Layout,
+    dtypes: &[DType],
+    shape: &[usize],
+) -> Result<()> {
     if !dtypes.contains(&layout.dtype()) {
         let wanted = dtypes.iter().map(DType::to_string).collect::<Vec<_>>().join(" or ");
         return Err(Error::tensor(name, format!("it is {}, but must be {wanted}", layout.dtype())));
@@ -166,8 +188,7 @@ fn broadcast<'a>(
 struct Binder<'s, 'a> {
     attention: &'s Attention<View<'a>>,
     used: Vec<SlotId>,
-    /// By slot, and by whether it is read for keys, which puts its axes elsewhere.
-    views: Vec<((SlotId, bool), View<'a>)>,
+    views: Vec<(Source, View<'a>)>,
 }
 
 impl<'a> Binder<'_, 'a> {

@@ -4,6 +4,7 @@
 //! result. [`Program::evaluate`] specifies what it means, and [`Program::print`] writes it as
 //! source in a [`Dialect`].
 
+mod derivative;
 mod evaluate;
 mod node;
 mod print;

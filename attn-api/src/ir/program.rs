@@ -154,14 +154,7 @@ impl Program {
         if self.dropped > 0 {
             return self;
         }
-        let mut live = vec![false; self.nodes.len()];
-        live[result.index()] = true;
-        for (index, node) in self.nodes.iter().enumerate().rev() {
-            if live[index] {
-                node.op.inputs().for_each(|input| live[input.index()] = true);
-            }
-        }
-
+        let live = self.live(result);
         let mut kept = Self { head_counts: self.head_counts, masks: self.masks, ..Self::default() };
         let mut ids = vec![NodeId(0); self.nodes.len()];
         let (mut parameters, mut tables, mut slots) = (Vec::new(), Vec::new(), Vec::new());
@@ -182,6 +175,31 @@ impl Program {
         let shortcuts = self.shortcuts.into_iter().filter(|(id, _)| live[id.index()]);
         kept.shortcuts = shortcuts.map(|(id, mask)| (ids[id.index()], mask)).collect();
         kept
+    }
+
+    /// As [`pruned`](Self::pruned), but parameters, tables and tensors keep their numbers.
+    pub(crate) fn part(self, result: NodeId) -> Self {
+        let live = self.live(result);
+        let (mut ids, mut nodes) = (Vec::with_capacity(live.len()), Vec::new());
+        for (node, is_live) in self.nodes.iter().zip(live) {
+            ids.push(NodeId(nodes.len() as u16));
+            if is_live {
+                nodes.push(Node { op: node.op.map_inputs(|input| ids[input.index()]), ..*node });
+            }
+        }
+        Self { nodes, shortcuts: Vec::new(), ..self }
+    }
+
+    /// Which nodes `result` depends on.
+    fn live(&self, result: NodeId) -> Vec<bool> {
+        let mut live = vec![false; self.nodes.len()];
+        live[result.index()] = true;
+        for (index, node) in self.nodes.iter().enumerate().rev() {
+            if live[index] {
+                node.op.inputs().for_each(|input| live[input.index()] = true);
+            }
+        }
+        live
     }
 
     pub(crate) fn result(&self) -> NodeId {

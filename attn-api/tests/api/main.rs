@@ -1,6 +1,9 @@
 //! Tests of attn-api through its public items, in one binary so that it is linked once.
 
+mod backward;
 mod band;
+mod derivatives;
+mod dropout;
 mod expressions;
 mod layouts;
 mod plans;

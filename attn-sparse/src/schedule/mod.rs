@@ -1,5 +1,6 @@
 //! Turns a problem and a tile shape into work items. Every backend schedules through here.
 
+mod by_keys;
 mod tile_map;
 mod tiling;
 
@@ -10,10 +11,11 @@ use attn_api::backend::Problem;
 use attn_api::{Error, Result};
 
 use crate::invalid;
+pub use by_keys::{KeyItem, KeySchedule};
 use tile_map::TileMap;
 pub use tiling::{Splitting, Tiling};
 
-/// Neighbouring key tiles that a row tile sees.
+/// Neighbouring key tiles that a row tile sees, or in a [`KeySchedule`] the reverse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TileRun {
     start: u32,
@@ -26,7 +28,7 @@ impl TileRun {
         Self { start: tiles.start as u32, end: tiles.end as u32, is_masked }
     }
 
-    /// The key tiles. There is at least one.
+    /// The tiles. There is at least one.
     pub fn tiles(&self) -> Range<usize> {
         self.start as usize..self.end as usize
     }
@@ -126,11 +128,8 @@ pub struct Schedule {
 impl Schedule {
     /// Lists the items by sequence, then head, then row tile.
     pub fn new(problem: &Problem, tiling: Tiling, splitting: Splitting) -> Result<Self> {
-        let (folded, group) = (tiling.folded_heads(), problem.group_size());
-        if folded != 1 && folded != group {
-            let reason = format!("it folds {folded} heads, but the problem's groups have {group}");
-            return invalid("tiling", reason);
-        }
+        check_folding(problem, tiling)?;
+        let folded = tiling.folded_heads();
         if problem.q().shape().contains(&0) {
             return Ok(Self { tiling, runs: Vec::new(), items: Vec::new(), merges: Vec::new() });
         }
@@ -276,6 +275,15 @@ impl Schedule {
     pub fn tiles(&self) -> u64 {
         self.items.iter().map(|item| u64::from(item.tiles)).sum()
     }
+}
+
+fn check_folding(problem: &Problem, tiling: Tiling) -> Result<()> {
+    let (folded, group) = (tiling.folded_heads(), problem.group_size());
+    if folded != 1 && folded != group {
+        let reason = format!("it folds {folded} heads, but the problem's groups have {group}");
+        return invalid("tiling", reason);
+    }
+    Ok(())
 }
 
 fn try_reserve<T>(list: &mut Vec<T>, more: usize) -> Result<()> {

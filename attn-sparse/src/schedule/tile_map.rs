@@ -103,6 +103,15 @@ impl TileMap {
         self.list_ends[list]..self.list_ends[list + 1]
     }
 
+    /// The sequence whose lists this one uses.
+    pub(super) fn owner(&self, sequence: &Sequence) -> usize {
+        if sequence.index() < self.first_lists.len() { sequence.index() } else { 0 }
+    }
+
+    pub(super) fn varies_by_head(&self) -> bool {
+        self.varies_by_head
+    }
+
     pub(super) fn take_runs(&mut self) -> Vec<TileRun> {
         std::mem::take(&mut self.runs)
     }

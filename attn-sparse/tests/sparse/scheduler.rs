@@ -13,7 +13,7 @@ use crate::support::{Options, assert_refused, keeps, problem};
 
 const WHOLE: Splitting = Splitting::Always(1);
 
-fn random_problem(rng: &mut SmallRng) -> Problem {
+pub fn random_problem(rng: &mut SmallRng) -> Problem {
     let [batch, kv_heads, group] = [(); 3].map(|()| rng.random_range(1..4_usize));
     let mut shape = [batch, kv_heads * group, kv_heads, 0, 0];
     let mut lengths =
