@@ -41,7 +41,7 @@ template <int N> struct Turn {
     DEVICE void advance() { count = (N & (N - 1)) && count == 2 * N - 1 ? 0 : count + 1; }
 };
 
-// The barriers of a ring, which one thread fills and several warps read.
+// The barriers of a ring, which one thread fills and others read.
 template <int N> struct Ring {
     Barrier full[N], empty[N];
 
@@ -63,6 +63,12 @@ template <int N> struct Ring {
 
     DEVICE void release(Turn<N>& turn) {
         empty[turn.stage()].arrive_as_warp();
+        turn.advance();
+    }
+
+    // For a buffer that each thread read by itself.
+    DEVICE void release_as_thread(Turn<N>& turn) {
+        empty[turn.stage()].arrive();
         turn.advance();
     }
 };

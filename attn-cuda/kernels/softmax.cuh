@@ -18,9 +18,9 @@ constexpr float LARGEST_SHIFT = 4096.0f;
 DEVICE constexpr int row_of(int value) { return value >> 1 & 1; }
 DEVICE constexpr int column_of(int value) { return value / 4 * 8 + value % 2; }
 
-DEVICE float quad_max(float value) {
-    value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, 1));
-    return fmaxf(value, __shfl_xor_sync(ALL_LANES, value, 2));
+template <class T> DEVICE T quad_max(T value) {
+    value = max(value, __shfl_xor_sync(ALL_LANES, value, 1));
+    return max(value, __shfl_xor_sync(ALL_LANES, value, 2));
 }
 
 DEVICE float quad_sum(float value) {
@@ -93,14 +93,23 @@ struct Softmax {
         }
     }
 
-    // Moves the peaks that a tile's scores pass by too much.
+    // Moves the peaks, if a tile's scores pass any by too much. Floats that are not negative
+    // compare as their bits do, and sm_90 takes the largest of three integers in one instruction.
     DEVICE void track_peaks(float (&s)[SCORES]) {
-        moved = __any_sync(ALL_LANES, may_pass_limit(s, 0) | may_pass_limit(s, 1));
+        int bits[2]{largest_bits(s, 0), largest_bits(s, 1)};
+        const auto may_pass = [&](int r) {
+            return (limit[r] < INF) & ((bits[r] > __float_as_int(limit[r])) | (limit[r] < 0.0f));
+        };
+        moved = __any_sync(ALL_LANES, may_pass(0) | may_pass(1));
         if (!moved) return;
-        float tops[4]{s[0], s[1], s[2], s[3]};
-        UNROLL for (int i = 4; i < SCORES; ++i) tops[i % 4] = fmaxf(tops[i % 4], s[i]);
-        const float base[2]{move_peak(0, quad_max(fmaxf(tops[0], tops[1]))),
-                            move_peak(1, quad_max(fmaxf(tops[2], tops[3])))};
+
+        float tops[2]{__int_as_float(quad_max(bits[0])), __int_as_float(quad_max(bits[1]))};
+        if (__any_sync(ALL_LANES, !(tops[0] > 0.0f) | !(tops[1] > 0.0f))) {
+            tops[0] = tops[1] = -INF;
+            UNROLL for (int i = 0; i < SCORES; ++i) tops[row_of(i)] = fmaxf(tops[row_of(i)], s[i]);
+            UNROLL for (int r = 0; r < 2; ++r) tops[r] = quad_max(tops[r]);
+        }
+        const float base[2]{move_peak(0, tops[0]), move_peak(1, tops[1])};
         if (__any_sync(ALL_LANES, (base[0] != 0.0f) | (base[1] != 0.0f))) {
             UNROLL for (int i = 0; i < SCORES; ++i) s[i] -= base[row_of(i)];
         }
@@ -135,31 +144,28 @@ struct Softmax {
     DEVICE float factor(int r) const { return unit(r) * LOG2_E; }
     DEVICE bool is_direct(int r, float top) const { return fabsf(top * factor(r)) <= LARGEST_SHIFT; }
 
-    // Against a limit that is not negative, floats compare as their bits do, and sm_90 takes the
-    // largest of three integers in one instruction.
-    DEVICE bool may_pass_limit(const float (&s)[SCORES], int r) const {
+    DEVICE static int largest_bits(const float (&s)[SCORES], int r) {
         int most[2];
         UNROLL for (int block = 0; block < KEYS / 8; ++block) {
             const int a = __float_as_int(s[4 * block + 2 * r]), b = __float_as_int(s[4 * block + 2 * r + 1]);
             most[block % 2] = block < 2 ? max(a, b) : max(max(most[block % 2], a), b);
         }
-        return (max(most[0], most[1]) > __float_as_int(limit[r])) | (limit[r] < 0.0f);
+        return max(most[0], most[1]);
     }
 
-    // Gives what to subtract from the row's scores. Each row decides for itself, so that its bits
-    // do not depend on its neighbours.
+    // Gives what to subtract from the row's scores. It has no branch, so that two rows interleave.
     DEVICE float move_peak(int r, float top) {
-        correction[r] = 1.0f;
-        if (!(top > limit[r])) return 0.0f;
         top = fmaxf(top, peak[r]);
-        const bool direct = is_direct(r, top);
+        const bool is_live = (top > -INF) & (limit[r] < INF), direct = is_direct(r, top);
         const float base = direct ? 0.0f : top, old_base = is_direct(r, peak[r]) ? 0.0f : peak[r];
-        const float next_shift = (direct ? top * factor(r) : 0.0f) - LIFT;
-        correction[r] = fast_exp2(fmaf(old_base - base, factor(r), shift[r] - next_shift));
+        const float next_shift = (direct ? __fmul_rn(top, factor(r)) : 0.0f) - LIFT;
+        const float next_limit = direct ? fmaf(SLACK, fast_reciprocal(factor(r)), top) : -INF;
+        const float drop = fmaf(old_base - base, factor(r), shift[r] - next_shift);
+        correction[r] = fast_exp2(is_live ? drop : 0.0f);
         sum[r] *= correction[r];
-        peak[r] = top;
-        shift[r] = next_shift;
-        limit[r] = direct ? fmaf(SLACK, fast_reciprocal(factor(r)), top) : -INF;
-        return base;
+        peak[r] = is_live ? top : peak[r];
+        shift[r] = is_live ? next_shift : shift[r];
+        limit[r] = is_live ? next_limit : limit[r];
+        return is_live ? base : 0.0f;
     }
 };

@@ -7,9 +7,10 @@ constexpr int KEY_STEPS = KEYS * sizeof(Input) / 32;
 constexpr int OUTPUTS = VALUE_SIZE / 2;
 
 // fp8 products are summed with about 13 bits, which would lose the later keys of a long row. So the
-// sums restart after this many tiles, and are added up in full precision in local memory.
-constexpr int STRETCH = 16;
+// sums restart after this many tiles, and are added up in full precision outside the registers.
+constexpr int STRETCH = 8;
 static_assert(!(IS_FP8 && OVERLAPS));
+constexpr int BANK_STRIDE = BANKS_IN_SHARED ? 128 * CONSUMERS : 1;
 
 struct Consumer {
     Shared& shared;
@@ -126,14 +127,14 @@ struct Consumer {
         UNROLL for (int r = 0; r < 2; ++r) banked_factor[r] *= softmax.moved ? softmax.correction[r] : 1.0f;
         if (tiles % STRETCH != 0) return;
         add_banked(tiles);
-        UNROLL for (int i = 0; i < OUTPUTS; i += 4) banked[i / 4] = {out[i], out[i + 1], out[i + 2], out[i + 3]};
+        UNROLL for (int i = 0; i < OUTPUTS; i += 4) banked[i / 4 * BANK_STRIDE] = {out[i], out[i + 1], out[i + 2], out[i + 3]};
         banked_factor[0] = banked_factor[1] = 1.0f;
     }
 
     DEVICE void add_banked(int tiles) {
         if (tiles <= STRETCH) return;
         UNROLL for (int i = 0; i < OUTPUTS; i += 4) {
-            const float4 four = banked[i / 4];
+            const float4 four = banked[i / 4 * BANK_STRIDE];
             const float earlier[4]{four.x, four.y, four.z, four.w};
             UNROLL for (int n = 0; n < 4; ++n) out[i + n] += earlier[n] * banked_factor[row_of(n)];
         }
@@ -230,7 +231,7 @@ struct Consumer {
             v_turn = next_values;
             if (share.tiles != NO_MORE_ITEMS) {
                 store_rows(p, item_at(item_turn), softmax, out, warp_row);
-                shared.item_ring.release(item_turn);
+                shared.item_ring.release_as_thread(item_turn);
             }
             await_scores<0>();
 
@@ -267,9 +268,13 @@ forward(const __grid_constant__ Params p, const __grid_constant__ Expression exp
         else if (warp == 1) load_values(shared, p, maps);
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(CONSUMERS == 2 ? 240 : 160));
+#if BANKS_IN_SHARED
+        float4* banked = shared.banked[0] + (threadIdx.x - 128);
+#else
         // The offset keeps the array out of the registers.
-        float4 banked[OUTPUTS / 4];
-        Consumer consumer(shared, p, expression, warp - 4, banked + p.zero);
+        float4 local[OUTPUTS / 4], *banked = local + p.zero;
+#endif
+        Consumer consumer(shared, p, expression, warp - 4, banked);
         consumer.run();
     }
 }

@@ -17,6 +17,9 @@ struct Shared {
     char q[Q_STAGES][HEAD_BOXES * Q_BOX_BYTES];
     char k[STAGES][HEAD_BOXES * KV_BOX_BYTES];
     char v[STAGES][V_BYTES];
+#if BANKS_IN_SHARED
+    float4 banked[VALUE_SIZE / 8][128 * CONSUMERS];
+#endif
     Item items[ITEM_STAGES];
     Ring<ITEM_STAGES> item_ring;
     Ring<Q_STAGES> q_ring;
@@ -24,7 +27,7 @@ struct Shared {
     Barrier last_values;
 
     DEVICE void initialise() {
-        item_ring.initialise(4 * CONSUMERS + 1);
+        item_ring.initialise(128 * CONSUMERS + 32);
         q_ring.initialise(4 * CONSUMERS);
         k_ring.initialise(4 * CONSUMERS);
         v_ring.initialise(4 * CONSUMERS);
@@ -98,7 +101,7 @@ DEVICE void load_values(Shared& shared, const Params& p, const TensorMaps& maps)
     Turn<ITEM_STAGES> item_turn;
     Turn<STAGES> v_turn;
     u32 last_values_parity = 0;
-    for (;; shared.item_ring.release(item_turn)) {
+    for (;; shared.item_ring.release_as_thread(item_turn)) {
         shared.item_ring.await(item_turn);
         const Item& item = shared.items[item_turn.stage()];
         if (item.tiles == NO_MORE_ITEMS) return;

@@ -133,6 +133,7 @@ fn constants(variant: &Variant) -> String {
         ("STAGES", shape.stages),
         ("Q_STAGES", shape.q_stages),
         ("Q_IN_REGISTERS", shape.q_in_registers.into()),
+        ("BANKS_IN_SHARED", shape.banks_in_shared.into()),
         ("OVERLAPS", shape.overlaps.into()),
         ("SHARED_BYTES", shape.shared_bytes),
     ];

@@ -9,6 +9,7 @@ use cudarc::driver::sys::{self, CUtensorMap, CUtensorMapDataType as ElementType}
 
 use super::arguments::Params;
 use crate::errors::DriverResult;
+use crate::select::SWIZZLED_ROW_BYTES;
 
 pub(super) fn encode(
     problem: &Problem,
@@ -38,7 +39,7 @@ fn encode_one(
     let shape = [3, 1, 2, 0].map(|axis| operand.shape()[axis] as u64);
     // An axis of size 1 has stride 0, and is never stepped along.
     let strides = [1, 2, 0].map(|axis| (operand.strides()[axis] as u64 * size as u64).max(16));
-    let box_shape = [128 / size, heads, positions, 1].map(|n| n as u32);
+    let box_shape = [SWIZZLED_ROW_BYTES / size, heads, positions, 1].map(|n| n as u32);
     let mut map = CUtensorMap { opaque: [0; 16] };
     // SAFETY: each array has the length that a rank of 4 calls for, and the driver only records
     // the device address.

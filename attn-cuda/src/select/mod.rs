@@ -11,7 +11,7 @@ use attn_sparse::schedule::Tiling;
 use crate::NAME;
 use crate::codegen::Variant;
 use crate::compiler::{AMPERE, Architecture, HOPPER};
-pub(crate) use shapes::Shape;
+pub(crate) use shapes::{SWIZZLED_ROW_BYTES, Shape};
 
 /// What selection knows of a GPU.
 #[derive(Clone, Copy, Debug)]

@@ -5,6 +5,9 @@ use attn_api::DType;
 
 use super::{Family, Request};
 
+/// wgmma reads its operands from shared memory in rows of this size.
+pub(crate) const SWIZZLED_ROW_BYTES: usize = 128;
+
 /// The constants that size a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Shape {
@@ -19,6 +22,8 @@ pub(crate) struct Shape {
     pub(crate) q_in_registers: bool,
     /// Whether a warpgroup runs a softmax under its own product, which takes more registers.
     pub(crate) overlaps: bool,
+    /// Whether the running sums of fp8 products have room in shared memory.
+    pub(crate) banks_in_shared: bool,
     pub(crate) shared_bytes: usize,
 }
 
@@ -30,6 +35,7 @@ impl Shape {
             warps,
             value_warps: 1,
             overlaps: false,
+            banks_in_shared: false,
             stages: 1,
             q_stages: 1,
             q_in_registers: false,
@@ -71,15 +77,17 @@ fn tiles(family: Family, request: &Request<'_>) -> &'static [(usize, usize)] {
     }
 }
 
-/// Three warpgroups keep the tensor cores busier than two. But they waste more at the edges of
-/// short rows, leave no registers for expressions, and straddle the blocks that masks are made of.
+/// Three warpgroups keep the tensor cores busier than two. But they leave no registers for
+/// expressions, and straddle the blocks that masks are made of. Narrow tiles waste less at edges.
 fn wgmma_tiles(request: &Request<'_>, width: usize) -> &'static [(usize, usize)] {
     let suits_three = request.is_plain() && request.group_rows() > 128;
     let is_long = request.keys_per_row() >= 2048;
+    let has_edges = !(request.problem.is_uniform() && request.problem.band().is_open());
     match width {
         _ if request.problem.dtype() == DType::F8E4M3 && suits_three => &[(192, 128), (128, 128)],
         ..=64 if suits_three => &[(192, 128), (128, 128), (128, 64)],
-        ..=128 if suits_three && is_long => &[(192, 80), (128, 128), (128, 64)],
+        ..=128 if suits_three && is_long && request.problem.is_uniform() => &[(192, 80), (128, 64)],
+        ..=128 if suits_three && has_edges => &[(192, 64), (128, 64)],
         _ if request.is_plain() && is_long => &[(128, 128), (128, 96), (128, 80), (128, 64)],
         _ => &[(128, 128), (128, 64)],
     }
@@ -90,7 +98,8 @@ fn wgmma(request: &Request<'_>, rows: usize, keys: usize) -> Option<Shape> {
     const BOOKKEEPING_BYTES: usize = 1024;
     let problem = request.problem;
     let (is_fp8, size) = (problem.dtype() == DType::F8E4M3, problem.dtype().size());
-    let has_instruction = if is_fp8 { keys == 128 } else { keys.is_multiple_of(16) && keys <= 256 };
+    let has_instruction =
+        if is_fp8 { keys == SWIZZLED_ROW_BYTES } else { keys.is_multiple_of(16) && keys <= 256 };
     // Of the 240 or 160 that a thread has, less what the softmax and the loop need.
     let most_registers = match rows {
         128 if has_instruction => 208,
@@ -105,20 +114,37 @@ fn wgmma(request: &Request<'_>, rows: usize, keys: usize) -> Option<Shape> {
     let q_registers = (problem.head_size() * size).div_ceil(32) * 4;
     let q_in_registers = request.is_plain() && sums + weights + q_registers <= most_registers - 16;
 
-    let row_bytes = |features: usize| (features * size).next_multiple_of(128);
-    let value_bytes = if is_fp8 { problem.value_size() } else { row_bytes(problem.value_size()) };
+    let row_bytes = |features: usize| (features * size).next_multiple_of(SWIZZLED_ROW_BYTES);
+    let values = problem.value_size();
+    let value_bytes = if is_fp8 { values * SWIZZLED_ROW_BYTES } else { keys * row_bytes(values) };
     let q_bytes = rows * row_bytes(problem.head_size());
-    let stage_bytes = keys * (row_bytes(problem.head_size()) + value_bytes);
+    let stage_bytes = keys * row_bytes(problem.head_size()) + value_bytes;
     // Queries that move to registers free their buffer at once. Others need a second one more than
-    // the keys need a third.
-    let buffers: &[_] =
-        if q_in_registers { &[(4, 1), (3, 1), (2, 1)] } else { &[(4, 2), (3, 2), (2, 2), (2, 1)] };
-    let mut shapes = buffers.iter().map(|&(stages, q_stages)| {
-        let shared_bytes = q_stages * q_bytes + stages * stage_bytes + BOOKKEEPING_BYTES;
-        let shape = Shape::simple(rows, keys, 4 + rows / 16);
-        Shape { stages, q_stages, q_in_registers, overlaps, shared_bytes, ..shape }
-    });
-    shapes.find(|shape| shape.shared_bytes <= request.shared_bytes)
+    // the keys need a third, except beside fp8's short steps.
+    let buffers: &[_] = if q_in_registers || is_fp8 {
+        &[(4, 1), (3, 1), (2, 1)]
+    } else {
+        &[(4, 2), (3, 2), (2, 2), (2, 1)]
+    };
+    let fitting = |banks_in_shared: bool| {
+        let bank_bytes = if banks_in_shared { 4 * rows * problem.value_size() } else { 0 };
+        let mut shapes = buffers.iter().map(|&(stages, q_stages)| {
+            let shared_bytes =
+                q_stages * q_bytes + stages * stage_bytes + bank_bytes + BOOKKEEPING_BYTES;
+            let shape = Shape::simple(rows, keys, 4 + rows / 16);
+            Shape {
+                stages,
+                q_stages,
+                q_in_registers,
+                overlaps,
+                banks_in_shared,
+                shared_bytes,
+                ..shape
+            }
+        });
+        shapes.find(|shape| shape.shared_bytes <= request.shared_bytes)
+    };
+    fitting(is_fp8).or_else(|| fitting(false))
 }
 
 fn mma(request: &Request<'_>, rows: usize, keys: usize) -> Option<Shape> {
