@@ -39,6 +39,9 @@ mod manual {
     #[cfg(all(feature = "candle", feature = "ndarray"))]
     #[doc = include_str!("../docs/candle.md")]
     struct Adapters;
+    #[cfg(feature = "candle")]
+    #[doc = include_str!("../README.md")]
+    struct Readme;
 }
 #[cfg(feature = "ndarray")]
 pub mod ndarray;

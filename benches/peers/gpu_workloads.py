@@ -151,7 +151,9 @@ def forward_shapes(head_sizes: list[int], peers: list[str]) -> list[Workload]:
             peers,
             {"causal": causal},
         )
-        for size, length, causal in itertools.product(head_sizes, [1024, 4096, 16384], [False, True])
+        for size, length, causal in itertools.product(
+            head_sizes, [1024, 4096, 16384], [False, True]
+        )
     ]
 
 
@@ -174,7 +176,9 @@ def groups() -> dict[str, list[Workload]]:
             long("ragged causal", [ours, fa3], ragged),
             long("fp8 L16k full", [ours, fa3], {}, dtype=torch.float8_e4m3fn),
             long("fp8 L16k causal", [ours, fa3], causal, dtype=torch.float8_e4m3fn),
-            Workload("f32 L4k", 4, (16, 16), (4096, 4096), 128, [ours, "PyTorch"], {}, torch.float32),
+            Workload(
+                "f32 L4k", 4, (16, 16), (4096, 4096), 128, [ours, "PyTorch"], {}, torch.float32
+            ),
         ],
         "flex": [
             long("causal", flex, causal),
@@ -187,10 +191,16 @@ def groups() -> dict[str, list[Workload]]:
             long("random blocks at 10%", [ours], {"blocks": blocks}),
             long("causal", [ours], causal),
             long("causal as an expression", [ours], {"causal_expression": True}),
-            long("causal documents", ["attn-kit, mask as a tensor"], causal | {"documents": documents}),
+            long(
+                "causal documents",
+                ["attn-kit, mask as a tensor"],
+                causal | {"documents": documents},
+            ),
         ],
         "decode": [
-            Workload(f"{batch} x {keys // 1024}k", batch, (32, 8), (1, keys), 128, [ours, "cuDNN", fa3])
+            Workload(
+                f"{batch} x {keys // 1024}k", batch, (32, 8), (1, keys), 128, [ours, "cuDNN", fa3]
+            )
             for batch, keys in [(1, 32768), (1, 131072), (16, 4096), (64, 8192)]
         ],
     }
