@@ -24,9 +24,11 @@ pub(crate) struct Device {
     pub(crate) target: Target,
     pub(crate) multiprocessors: usize,
     disk: DiskCache,
-    /// A lock for each variant, so that different ones compile at once and each compiles once.
-    loaded: Mutex<HashMap<Variant, Arc<Mutex<Option<Arc<Functions>>>>>>,
+    loaded: Mutex<HashMap<Variant, Arc<Entry>>>,
 }
+
+/// A lock for each variant, so that different ones compile at once and each compiles once.
+type Entry = Mutex<Option<Arc<Functions>>>;
 
 /// The entry points of one compiled variant.
 pub(crate) struct Functions {

@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import torch
-
 from gpu_bridge import Bridge
 from gpu_workloads import Candidate, Workload, groups
 

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from gpu_bridge import Bridge, Job
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
-
-from gpu_bridge import Bridge, Job
 
 Candidate = Callable[[], torch.Tensor]
 

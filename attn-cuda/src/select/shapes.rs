@@ -46,8 +46,8 @@ impl Shape {
 
 /// The hinted tile, or else the first of the family's that fits.
 pub(super) fn choose(family: Family, request: &Request<'_>) -> Option<Shape> {
-    let hinted = request.hints.tile().map(|tile| [tile]);
-    let tiles = hinted.as_ref().map_or_else(|| tiles(family, request), |tile| tile);
+    let hinted = request.hints.tile();
+    let tiles = if hinted.is_some() { hinted.as_slice() } else { tiles(family, request) };
     tiles.iter().find_map(|&(rows, keys)| match family {
         Family::Wgmma => wgmma(request, rows, keys),
         Family::Mma | Family::Tf32 => mma(request, rows, keys),
