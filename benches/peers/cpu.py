@@ -55,7 +55,7 @@ PREFILL = [
     Shape(8, 8, 4096, 4096, 128, causal=True),
 ]
 DECODE = [Shape(32, 8, 1, 8192, 128), Shape(9, 3, 1, 2048, 64)]
-MASKED = Shape(8, 8, 8192, 8192, 64)
+MASKED = Shape(4, 4, 8192, 8192, 64)
 MASKS = {
     "Causal": ["--causal"],
     "Causal window of 1,024": ["--window", "1023,0"],
@@ -177,7 +177,7 @@ class Bench:
             self.decode_rows(shape)
 
     def masks(self) -> None:
-        title = f"Masks, B1 H8 {MASKED}, f32, GFLOP/s on kept scores"
+        title = f"Masks, B1 H{MASKED.heads} {MASKED}, f32, GFLOP/s on kept scores"
         print_heading(title, "Mask", "Ours", "Over causal")
         rates = self.in_turn(
             {name: self.ours(MASKED, "f32", "tflops", *flags) for name, flags in MASKS.items()}
