@@ -1,4 +1,4 @@
-//! Attention on [ndarray](::ndarray) arrays, on the CPU, with any strides and no copy.
+//! Attention on ndarray arrays, on the CPU, with any strides and no copy.
 //!
 //! ```
 //! use attn_kit::ndarray::{Attention, Forward, view};
