@@ -27,7 +27,7 @@ pub enum Error {
         reason: String,
     },
     /// Results were compared with a case that holds none.
-    #[error("the case holds no expected values (`out` or `lse`)")]
+    #[error("the case holds no expected values (`out`, `lse` or a gradient)")]
     NothingExpected,
     /// A result is wrong. The text says where, and by how much.
     #[error("{0}")]

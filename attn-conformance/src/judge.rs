@@ -1,18 +1,11 @@
 //! Compares results with what is wanted, and says where they differ.
 
-use std::collections::BTreeSet;
-
-use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
-
 use crate::host_tensor::unravel;
-use crate::reference::{Reference, Wanted};
+use crate::reference::{GradientReference, Reference, Wanted};
 use crate::storage::is_unwritten;
 use crate::tolerance::Tolerance;
 use crate::{Case, Error, HostTensor, Outputs, Result};
 
-/// The keys' and values' elements that a sample reads, which bounds the heads that it visits.
-const SAMPLE_BUDGET: usize = 1 << 24;
 /// The most error that a sample may hold, as a share of the results' own root mean square.
 const SAMPLE_NOISE: f64 = 0.25;
 
@@ -24,14 +17,22 @@ pub struct Accuracy {
 }
 
 impl Accuracy {
-    /// The largest absolute error of an element of the output.
+    /// The largest absolute error of an element of the output or of a gradient.
     pub fn max_error(&self) -> f64 {
         self.max_error
     }
 
-    /// The largest share of its tolerance that an element of the output or LSE used, from 0 to 1.
+    /// The largest share of its tolerance that an element of the output, the LSE or a gradient
+    /// used, from 0 to 1.
     pub fn tolerance_used(&self) -> f64 {
         self.tolerance_used
+    }
+
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self {
+            max_error: self.max_error.max(other.max_error),
+            tolerance_used: self.tolerance_used.max(other.tolerance_used),
+        }
     }
 }
 
@@ -39,25 +40,31 @@ impl Case {
     /// Compares every element of `outputs` with the f64 reference.
     pub fn judge(&self, outputs: &Outputs) -> Result<Accuracy> {
         self.check_fit(outputs)?;
-        Reference::whole(self).judge(outputs)
+        let forward = Reference::whole(self).judge(outputs)?;
+        if !self.has_backward() {
+            return Ok(forward);
+        }
+        Ok(forward.and(GradientReference::whole(self, outputs).judge(outputs)?))
     }
 
     /// Compares about `rows` rows with the f64 reference: the first and last of some heads, and
     /// seeded ones between. It is meant for large random cases.
+    ///
+    /// With a backward pass, it also compares as many rows of `dq`, and keys of `dk` and `dv`. A
+    /// key's gradients sum over every row, so they are worked out from the output and the LSE in
+    /// `outputs`. The gradients of a bias and of sinks are left to [`judge`](Self::judge).
     pub fn judge_sample(&self, outputs: &Outputs, rows: usize) -> Result<Accuracy> {
         self.check_fit(outputs)?;
         let reference = self.sample(rows);
         let accuracy = reference.judge(outputs)?;
-        // Over many keys the outputs shrink below their worst-case bounds, and zeros would pass.
-        let (mut noise, mut signal) = (0.0, 0.0);
-        for (place, want) in reference.elements(&outputs.out) {
-            noise += (outputs.out.value(place) - want.value).powi(2);
-            signal += want.value.powi(2);
+        check_noise("out", &outputs.out, reference.elements(&outputs.out))?;
+        if !self.has_backward() {
+            return Ok(accuracy);
         }
-        let share = (noise / signal).sqrt();
-        if share > SAMPLE_NOISE {
-            let reason = format!("the error of `out` is {share:.2} of its root mean square");
-            return Err(Error::Mismatch(reason));
+        let reference = self.sample_gradients(outputs, rows);
+        let accuracy = accuracy.and(reference.judge(outputs)?);
+        for (name, elements) in &reference.gradients {
+            check_noise(name, outputs.require(name)?, elements.iter().copied())?;
         }
         Ok(accuracy)
     }
@@ -73,10 +80,10 @@ impl Case {
         if !self.has_expected() {
             return Err(Error::NothingExpected);
         }
+        let gradients = self.has_backward().then(|| GradientReference::whole(self, outputs));
         let mut verdict = Verdict::default();
         for (name, expected) in &self.expected {
-            let missing = || Error::Mismatch(format!("the run gave no `{name}`"));
-            let (_, got) = outputs.named().find(|(got, _)| got == name).ok_or_else(missing)?;
+            let got = outputs.require(name)?;
             let finite = expected.values().filter(|value| value.is_finite());
             let squares: f64 = finite.clone().map(|value| value * value).sum();
             let rms = (squares / finite.count().max(1) as f64).sqrt();
@@ -84,42 +91,63 @@ impl Case {
             let floor = if *name == "lse" { 1.0 } else { rms };
             let t =
                 Tolerance::for_files(self.q.dtype()).max(Tolerance::for_files(expected.dtype()));
-            let wanted = |value: f64| Wanted { value, allowed: t * (value.abs() + floor) };
-            verdict.compare(name, got, expected.values().map(wanted).enumerate());
+            // A gradient's terms may cancel, which leaves each side an error that its size hides.
+            let bounds = gradients.as_ref().map_or(&[][..], |gradients| gradients.of(name));
+            let wanted = |(place, value): (usize, f64)| {
+                let own = bounds.get(place).map_or(0.0, |(_, want)| want.allowed);
+                (place, Wanted { value, allowed: (t * (value.abs() + floor)).max(2.0 * own) })
+            };
+            verdict.compare(name, got, expected.values().enumerate().map(wanted));
         }
         verdict.finish()
     }
 
     fn check_fit(&self, outputs: &Outputs) -> Result<()> {
         self.problem()?;
-        let (got, want) = (outputs.out.shape(), self.out_shape());
-        if got != want {
-            return Err(Error::Mismatch(format!("`out` has shape {got:?}, not {want:?}")));
+        let out_shape = self.out_shape();
+        let mut shapes = vec![("out", &out_shape[..])];
+        if self.has_backward() {
+            shapes.push(("lse", &out_shape[..3]));
+            shapes.extend(self.trained().into_iter().map(|(which, t)| (which.name(), t.shape())));
+        }
+        for (name, want) in shapes {
+            let got = outputs.require(name)?.shape();
+            if got != want {
+                return Err(Error::Mismatch(format!("`{name}` has shape {got:?}, not {want:?}")));
+            }
         }
         Ok(())
     }
+}
 
-    fn sample(&self, rows: usize) -> Reference {
-        let mut rng = SmallRng::seed_from_u64(0);
-        let mut spread = |len: usize, count: usize| -> Vec<usize> {
-            if len <= count {
-                return (0..len).collect();
-            }
-            let between = (2..count).map(|_| rng.random_range(0..len));
-            between.chain([0, len - 1]).collect::<BTreeSet<_>>().into_iter().collect()
-        };
-        let heads = self.q.shape()[1];
-        let live: Vec<usize> = (0..self.sequences()).filter(|&s| self.queries(s).len > 0).collect();
-        let longest = live.iter().map(|&sequence| self.keys(sequence).len).max().unwrap_or(0);
-        let head_cost = (longest * (self.k.shape()[3] + self.v.shape()[3])).max(1);
-        let chosen = spread(live.len() * heads, (SAMPLE_BUDGET / head_cost).min(rows / 4).max(4));
-        let mut reference = Reference::default();
-        for &index in &chosen {
-            let sequence = live[index / heads];
-            let rows = spread(self.queries(sequence).capacity, rows.div_ceil(chosen.len()));
-            reference.add(self, sequence, index % heads, &rows);
+/// Over many keys the results shrink below their worst-case bounds, and zeros would pass.
+fn check_noise(
+    name: &str,
+    tensor: &HostTensor,
+    wanted: impl Iterator<Item = (usize, Wanted)>,
+) -> Result<()> {
+    let (mut noise, mut signal, mut allowed) = (0.0, 0.0, 0.0);
+    for (place, want) in wanted {
+        noise += (tensor.value(place) - want.value).powi(2);
+        signal += want.value.powi(2);
+        allowed += want.allowed.powi(2);
+    }
+    let share = (noise / signal).sqrt();
+    // Terms that cancel exactly, as in `dq` with one key, leave nothing but noise.
+    if share > SAMPLE_NOISE && signal > 1e-12 * allowed {
+        let reason = format!("the error of `{name}` is {share:.2} of its root mean square");
+        return Err(Error::Mismatch(reason));
+    }
+    Ok(())
+}
+
+impl GradientReference {
+    pub(crate) fn judge(&self, outputs: &Outputs) -> Result<Accuracy> {
+        let mut verdict = Verdict::default();
+        for (name, elements) in &self.gradients {
+            verdict.compare(name, outputs.require(name)?, elements.iter().copied());
         }
-        reference
+        verdict.finish()
     }
 }
 
@@ -168,7 +196,7 @@ impl Verdict {
             let used = if error.is_finite() { error / want.allowed } else { f64::INFINITY };
             if used <= 1.0 {
                 self.accuracy.tolerance_used = self.accuracy.tolerance_used.max(used);
-                if name == "out" {
+                if name != "lse" {
                     self.accuracy.max_error = self.accuracy.max_error.max(error);
                 }
             } else {
@@ -210,7 +238,14 @@ fn complaint(
         let index = &index(element)[..rank];
         format!("{index:?} is {:?}, want {:?}, allowed {allowed:.2e}", got as f32, value as f32)
     };
-    let axes = ["batch", "head", "row", "feature"].iter().zip(tensor.shape()).enumerate();
+    let axes = match name {
+        "dk" | "dv" => &["batch", "head", "key", "feature"],
+        "d_bias" => &["batch", "head", "row", "key"][4 - rank..],
+        "d_sinks" => &["head"],
+        _ if name.starts_with("d_table") => &["axis 0", "axis 1", "axis 2", "axis 3"],
+        _ => &["batch", "head", "row", "feature"],
+    };
+    let axes = axes.iter().zip(tensor.shape()).enumerate();
     let pattern: Vec<String> = axes
         .filter(|(_, (_, size))| **size > 1)
         .map(|(axis, (name, &size))| {

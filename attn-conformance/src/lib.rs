@@ -31,6 +31,7 @@ mod judge;
 mod mask_check;
 mod reference;
 mod resident;
+mod sample;
 mod storage;
 mod suite;
 mod tolerance;

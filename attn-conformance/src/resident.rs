@@ -1,18 +1,28 @@
 use std::sync::Arc;
 
-use attn_api::{Attention, AttentionBackend, DType, Feature, Hints, Plan, Tensors, View};
+use attn_api::backend::{BackwardProblem, Problem};
+use attn_api::{
+    Attention, AttentionBackend, DType, Feature, Gradients, Hints, Plan, Tensors, View,
+};
 
+use crate::case::{Trained, no_d_out};
 use crate::storage::{Placed, Storage};
-use crate::{Case, HostTensor, Result};
+use crate::{Case, Error, HostTensor, Result};
 
 /// The results of one run, in host memory.
 #[derive(Clone, Debug)]
 pub struct Outputs {
     pub(crate) out: HostTensor,
     pub(crate) lse: Option<HostTensor>,
+    pub(crate) gradients: Vec<(&'static str, HostTensor)>,
+    pub(crate) saved_sinks_shape: Option<Vec<usize>>,
 }
 
 impl Outputs {
+    pub(crate) fn forward(out: HostTensor, lse: Option<HostTensor>) -> Self {
+        Self { out, lse, gradients: Vec::new(), saved_sinks_shape: None }
+    }
+
     /// The output, `[B, Hq, Lq, Dv]`.
     pub fn out(&self) -> &HostTensor {
         &self.out
@@ -23,9 +33,20 @@ impl Outputs {
         self.lse.as_ref()
     }
 
+    /// The result of this name in a case file, such as `dq` or `d_bias`, if the run gave it.
+    pub fn get(&self, name: &str) -> Option<&HostTensor> {
+        self.named().find(|(found, _)| *found == name).map(|(_, tensor)| tensor)
+    }
+
     /// Each result, with its name in a case file.
-    pub(crate) fn named(&self) -> impl Iterator<Item = (&'static str, &HostTensor)> {
-        [("out", &self.out)].into_iter().chain(self.lse.iter().map(|lse| ("lse", lse)))
+    pub fn named(&self) -> impl Iterator<Item = (&'static str, &HostTensor)> {
+        let gradients = self.gradients.iter().map(|(name, tensor)| (*name, tensor));
+        let lse = self.lse.iter().map(|lse| ("lse", lse));
+        [("out", &self.out)].into_iter().chain(lse).chain(gradients)
+    }
+
+    pub(crate) fn require(&self, name: &str) -> Result<&HostTensor> {
+        self.get(name).ok_or_else(|| Error::Mismatch(format!("the run gave no `{name}`")))
     }
 }
 
@@ -35,6 +56,8 @@ pub struct Resident {
     case: Case,
     attention: Attention<Placed>,
     inputs: [Placed; 3],
+    d_out: Option<Placed>,
+    d_lse: Option<Placed>,
     results: Results,
 }
 
@@ -42,28 +65,47 @@ pub struct Resident {
 struct Results {
     out: Placed,
     lse: Option<Placed>,
+    /// Empty with no backward pass. Otherwise those of `q`, `k` and `v` come first.
+    gradients: Vec<(Trained, Placed)>,
     workspace: Option<Placed>,
 }
 
 impl Results {
     fn poisoned(backend: &dyn AttentionBackend, case: &Case) -> Result<Self> {
         let shape = case.out_shape();
-        let has_lse = case.wants_lse && backend.features().list().contains(&Feature::Lse);
+        let has_lse = case.has_backward()
+            || case.wants_lse && backend.features().list().contains(&Feature::Lse);
         let lse = || Placed::output(backend, DType::F32, &shape[..3], case.storage_of("lse"));
         Ok(Self {
             out: Placed::output(backend, case.out_dtype, &shape, case.storage_of("out"))?,
             lse: has_lse.then(lse).transpose()?,
+            gradients: Self::poisoned_gradients(backend, case)?,
             workspace: None,
         })
+    }
+
+    fn poisoned_gradients(
+        backend: &dyn AttentionBackend,
+        case: &Case,
+    ) -> Result<Vec<(Trained, Placed)>> {
+        let place = |(which, tensor): (Trained, &HostTensor)| {
+            let storage = case.storage_of(which.name());
+            Ok((which, Placed::output(backend, tensor.dtype(), tensor.shape(), storage)?))
+        };
+        case.trained().into_iter().filter(|_| case.has_backward()).map(place).collect()
     }
 }
 
 impl Case {
-    /// Runs the case once, with the backend's own choice of kernel.
+    /// Runs the case once, with the backend's own choice of kernel: forward, and then backward if
+    /// it has a [`d_out`](Self::d_out).
     pub fn run(&self, backend: &Arc<dyn AttentionBackend>) -> Result<Outputs> {
         let mut resident = self.upload(backend)?;
         let mut plan = resident.plan(&Hints::new())?;
+        let backward = self.has_backward().then(|| resident.plan_backward(&Hints::new()));
+        let backward = backward.transpose()?;
         resident.run(&mut plan)?;
+        backward.map(|mut plan| resident.run_backward(&mut plan)).transpose()?;
         resident.outputs()
     }
 
@@ -74,6 +116,8 @@ impl Case {
         Ok(Resident {
             attention: self.attention().try_map(place)?,
             inputs: [place("q", &self.q)?, place("k", &self.k)?, place("v", &self.v)?],
+            d_out: self.options.d_out.as_ref().map(|d_out| place("d_out", d_out)).transpose()?,
+            d_lse: self.options.d_lse.as_ref().map(|d_lse| place("d_lse", d_lse)).transpose()?,
             results: Results::poisoned(&**backend, self)?,
             backend: backend.clone(),
             case: self.clone(),
@@ -82,45 +126,81 @@ impl Case {
 }
 
 impl Resident {
-    /// Plans the case, following `hints`.
+    /// Plans the forward pass, following `hints`.
     pub fn plan(&mut self, hints: &Hints) -> attn_api::Result<Plan> {
         let backend = self.backend.clone();
         let (attention, tensors) = self.call()?;
         attention.plan_with(&backend, tensors, hints)
     }
 
-    /// Runs the case, or on a GPU enqueues it. It fits [`AttentionBackend::time`].
+    /// Runs the forward pass, or on a GPU enqueues it. It fits [`AttentionBackend::time`].
     pub fn run(&mut self, plan: &mut Plan) -> attn_api::Result<()> {
         let (attention, tensors) = self.call()?;
         plan.run(&attention, tensors)
     }
 
+    /// Plans the backward pass of a case that has a [`d_out`](Case::d_out), following `hints`.
+    pub fn plan_backward(&mut self, hints: &Hints) -> attn_api::Result<Plan> {
+        let backend = self.backend.clone();
+        let (attention, gradients) = self.backward_call()?;
+        attention.plan_backward(&backend, gradients, hints)
+    }
+
+    /// Runs or enqueues the backward pass alone, from what the last [`run`](Self::run) left.
+    pub fn run_backward(&mut self, plan: &mut Plan) -> attn_api::Result<()> {
+        let (attention, gradients) = self.backward_call()?;
+        plan.run_backward(&attention, gradients)
+    }
+
     /// Waits for the results and reads them. It fails if a byte beside them was written.
     pub fn outputs(&self) -> Result<Outputs> {
-        let Results { out, lse, workspace } = &self.results;
+        let Results { out, lse, gradients, workspace } = &self.results;
         workspace.as_ref().map(|workspace| workspace.read("workspace")).transpose()?;
         let lse = lse.as_ref().map(|lse| lse.read("lse")).transpose()?;
-        Ok(Outputs { out: out.read("out")?, lse })
+        let read =
+            |(which, placed): &(Trained, Placed)| Ok((which.name(), placed.read(which.name())?));
+        let gradients = gradients.iter().map(read).collect::<Result<_>>()?;
+        Ok(Outputs {
+            out: out.read("out")?,
+            lse,
+            gradients,
+            saved_sinks_shape: self.case.saved_sinks_shape.clone(),
+        })
     }
 
     /// Fills the outputs with NaN again, and lends later runs a workspace of NaNs if `workspace`
     /// gives its size.
     pub(crate) fn poison(&mut self, workspace: Option<usize>) -> Result<()> {
-        let lend = |bytes| Placed::output(&*self.backend, DType::Bool, &[bytes], Storage::Packed);
-        let workspace = workspace.map(lend).transpose()?;
-        self.results = Results { workspace, ..Results::poisoned(&*self.backend, &self.case)? };
+        self.results = Results::poisoned(&*self.backend, &self.case)?;
+        self.lend(workspace)
+    }
+
+    /// The same, keeping the forward pass's results.
+    pub(crate) fn poison_gradients(&mut self, workspace: Option<usize>) -> Result<()> {
+        self.results.gradients = Results::poisoned_gradients(&*self.backend, &self.case)?;
+        self.lend(workspace)
+    }
+
+    fn lend(&mut self, workspace: Option<usize>) -> Result<()> {
+        let place = |bytes| Placed::output(&*self.backend, DType::Bool, &[bytes], Storage::Packed);
+        self.results.workspace = workspace.map(place).transpose()?;
         Ok(())
     }
 
     /// What the backend's feature list lacks for this case.
     pub(crate) fn lacking(&mut self) -> Result<Option<String>> {
         let features = self.backend.features();
+        if self.case.has_backward() {
+            let (attention, gradients) = self.backward_call()?;
+            let problem = BackwardProblem::new(&attention, gradients)?;
+            return Ok(features.lacking(&problem));
+        }
         let (attention, tensors) = self.call()?;
-        Ok(features.lacking(&attn_api::backend::Problem::new(&attention, tensors)?))
+        Ok(features.lacking(&Problem::new(&attention, tensors)?))
     }
 
     fn call(&mut self) -> attn_api::Result<(Attention<View<'_>>, Tensors<'_>)> {
-        let ([q, k, v], Results { out, lse, workspace }) = (&self.inputs, &mut self.results);
+        let ([q, k, v], Results { out, lse, workspace, .. }) = (&self.inputs, &mut self.results);
         let mut tensors = Tensors::new(q.view()?, k.view()?, v.view()?, out.view_mut()?);
         if let Some(lse) = lse {
             tensors = tensors.lse(lse.view_mut()?);
@@ -129,5 +209,35 @@ impl Resident {
             tensors = tensors.workspace(workspace.view_mut()?);
         }
         Ok((self.attention.try_map(|_, tensor| tensor.view())?, tensors))
+    }
+
+    fn backward_call(&mut self) -> attn_api::Result<(Attention<View<'_>>, Gradients<'_>)> {
+        let Results { out, lse, gradients, workspace } = &mut self.results;
+        let (Some(d_out), Some(lse), [(_, dq), (_, dk), (_, dv), others @ ..]) =
+            (&self.d_out, lse, &mut gradients[..])
+        else {
+            return Err(no_d_out());
+        };
+        let [q, k, v] = self.inputs.each_ref().map(Placed::view);
+        let results = [dq.view_mut()?, dk.view_mut()?, dv.view_mut()?];
+        let mut call =
+            Gradients::new([q?, k?, v?], out.view()?, lse.view()?, d_out.view()?, results);
+        for (which, placed) in others {
+            call = match *which {
+                Trained::Bias => call.d_bias(placed.view_mut()?),
+                Trained::Sinks => call.d_sinks(placed.view_mut()?),
+                Trained::Table(table) => {
+                    call.d_slot(&self.case.tables[table].0, placed.view_mut()?)
+                }
+                Trained::Q | Trained::K | Trained::V => unreachable!("they come first"),
+            };
+        }
+        if let Some(d_lse) = &self.d_lse {
+            call = call.d_lse(d_lse.view()?);
+        }
+        if let Some(workspace) = workspace {
+            call = call.workspace(workspace.view_mut()?);
+        }
+        Ok((self.attention.try_map(|_, tensor| tensor.view())?, call))
     }
 }

@@ -16,6 +16,10 @@ pub(crate) const EXPONENT: f64 = bits(22);
 pub(crate) const SOFTCAP: f64 = bits(20);
 /// A user's score change, relative to 1 plus the sizes of its input and result.
 pub(crate) const SCORE_CHANGE: f64 = bits(19);
+/// exp2 and the few products that make a weight again from its score and the LSE.
+pub(crate) const RECOMPUTING: f64 = bits(20);
+/// From this size of LSE, a backward pass sums the row again.
+pub(crate) const LARGE_LSE: f64 = attn_api::backend::LARGE_LSE as f64;
 
 /// Rounding to a float type.
 #[derive(Clone, Copy)]
@@ -26,7 +30,7 @@ pub(crate) struct Rounding {
 }
 
 impl Rounding {
-    fn to(dtype: DType) -> Self {
+    pub(crate) fn to(dtype: DType) -> Self {
         let (relative, absolute) = match dtype {
             DType::F16 => (bits(11), bits(25)),
             DType::BF16 => (bits(8), bits(100)),

@@ -9,12 +9,16 @@ use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 
 use super::stored::{FLOATS, Parsed, Stored, whole};
-use crate::{Case, Error, Outputs, Result};
+use crate::{Case, Error, HostTensor, Outputs, Result};
 
-const TENSORS: [&str; 11] =
-    ["q", "k", "v", "bias", "mask", "kv_len", "q_offset", "alibi", "sinks", "out", "lse"];
+const TENSORS: [&str; 17] = [
+    "q", "k", "v", "bias", "mask", "kv_len", "q_offset", "alibi", "sinks", "d_out", "out", "lse",
+    "dq", "dk", "dv", "d_bias", "d_sinks",
+];
 const OPTIONS: [&str; 5] = ["scale", "softcap", "window_left", "window_right", "causal"];
-const GRADIENTS: [&str; 6] = ["d_out", "dq", "dk", "dv", "d_bias", "d_sinks"];
+/// Each with the tensor that it is the gradient of.
+const GRADIENTS: [(&str, &str); 5] =
+    [("dq", "q"), ("dk", "k"), ("dv", "v"), ("d_bias", "bias"), ("d_sinks", "sinks")];
 
 /// The `.safetensors` files in a folder, sorted by name, or `path` itself if it is a file. A folder
 /// with none is an error, so that checking it cannot pass by doing nothing.
@@ -44,13 +48,15 @@ impl Case {
 }
 
 impl Outputs {
-    /// Writes `out` and `lse` as safetensors. The file appears whole or not at all.
+    /// Writes `out`, `lse` and any gradients as safetensors. The file appears whole or not at all.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let views = self.named().map(|(name, tensor)| {
             let stored = FLOATS.iter().find(|(_, dtype)| *dtype == tensor.dtype());
             let dtype = stored.expect("results are f32, f16 or bf16").0;
-            TensorView::new(dtype, tensor.shape().into(), tensor.bytes()).map(|view| (name, view))
+            let shape = self.saved_sinks_shape.as_deref().filter(|_| name == "d_sinks");
+            TensorView::new(dtype, shape.unwrap_or(tensor.shape()).into(), tensor.bytes())
+                .map(|view| (name, view))
         });
         let views: Result<Vec<_>, _> = views.collect();
         let bytes = views.and_then(|views| safetensors::serialize(views, None));
@@ -86,6 +92,7 @@ fn parse(bytes: &[u8]) -> Parsed<Case> {
     validate(&case)?;
 
     let [batch, heads, ..] = case.q.four_axes();
+    case.saved_sinks_shape = tensor("sinks").map(|sinks| sinks.view.shape().into());
     let options = &mut case.options;
     options.bias = tensor("bias").map(|bias| bias.floats(bias.view.shape())).transpose()?;
     options.mask = tensor("mask").map(|mask| mask.truths()).transpose()?;
@@ -106,12 +113,24 @@ fn parse(bytes: &[u8]) -> Parsed<Case> {
     let out_shape = case.out_shape();
     for (name, shape) in [("out", &out_shape[..]), ("lse", &out_shape[..3])] {
         let Some(stored) = tensor(name) else { continue };
-        let found = stored.view.shape();
-        // `keepdim=True` leaves a last axis of size 1 on the LSE.
-        if found != shape && found.strip_suffix(&[1]) != Some(shape) {
-            return Err(format!("`{name}` has shape {found:?}, but the inputs give {shape:?}"));
-        }
-        case.expected.push((name, stored.floats(shape)?));
+        case.expected.push((name, stored.shaped(shape)?));
+    }
+    if let Some(stored) = tensor("d_out") {
+        // Autograd would round it to the output's type too.
+        let d_out = stored.shaped(&out_shape)?;
+        let rounded = HostTensor::generate(case.out_dtype, &out_shape, |n| d_out.value(n) as f32);
+        case.options.d_out = Some(rounded.map_err(|error| format!("`d_out`: {error}"))?);
+    }
+    for (name, of) in GRADIENTS {
+        let Some(stored) = tensor(name) else { continue };
+        let needed =
+            |other| tensor(other).ok_or_else(|| format!("it has `{name}`, but no `{other}`"));
+        let (_, input) = (needed("d_out")?, needed(of)?);
+        let expected = match of {
+            "sinks" => stored.per_head(heads)?,
+            _ => stored.shaped(input.view.shape())?,
+        };
+        case.expected.push((name, expected));
     }
     Ok(case)
 }
@@ -119,9 +138,6 @@ fn parse(bytes: &[u8]) -> Parsed<Case> {
 fn check_tensor_name(name: &str) -> Parsed<()> {
     Err(match name {
         _ if TENSORS.contains(&name) => return Ok(()),
-        _ if GRADIENTS.contains(&name) => {
-            format!("`{name}` is not supported: there is no backward pass")
-        }
         _ if OPTIONS.contains(&name) => {
             format!("`{name}` is saved as a tensor, but belongs in the metadata, as text")
         }

@@ -3,18 +3,21 @@
 mod file;
 mod random;
 mod stored;
+mod training;
 
 use std::fmt;
 use std::sync::Arc;
 
 use attn_api::backend::Problem;
-use attn_api::expr::{Coords, F32};
+use attn_api::expr::{Coords, F32, Slot};
 use attn_api::{Attention, DType, Layout, SparseMask, Tensors, View, ViewMut};
 
 pub use file::case_files;
 pub use random::Shape;
 pub(crate) use random::normal;
+pub(crate) use training::{Trained, no_d_out};
 
+use crate::reference::Dropout;
 use crate::storage::Storage;
 use crate::{HostTensor, Result};
 
@@ -41,7 +44,22 @@ pub struct Position {
 }
 
 type Predicate = Arc<dyn Fn(Position) -> bool + Send + Sync>;
-type ScoreChange = Arc<dyn Fn(f64, Position) -> f64 + Send + Sync>;
+type Place = Arc<dyn Fn(Position) -> usize + Send + Sync>;
+
+/// A score change in plain Rust.
+#[derive(Clone)]
+pub(crate) struct ScoreChange {
+    /// Of the score, and the entry that it reads.
+    pub(crate) apply: Arc<dyn Fn(f64, f64, Position) -> f64 + Send + Sync>,
+    /// Which of the case's tables it reads, and at which row-major place.
+    pub(crate) reads: Option<(usize, Place)>,
+}
+
+impl ScoreChange {
+    pub(crate) fn new(plain: impl Fn(f64, Position) -> f64 + Send + Sync + 'static) -> Self {
+        Self { apply: Arc::new(move |score, _, at| plain(score, at)), reads: None }
+    }
+}
 
 /// One problem in host memory: tensors, options, and perhaps expected values. Cloning it is cheap.
 ///
@@ -61,10 +79,16 @@ pub struct Case {
     pub(crate) predicates: Vec<Predicate>,
     /// The same score changes, as the reference gets them.
     pub(crate) score_changes: Vec<ScoreChange>,
+    /// The trainable tensors that the score changes read.
+    pub(crate) tables: Vec<(Slot<f32>, HostTensor)>,
+    /// Whether the backward pass leaves out the bias, the sinks and the tables.
+    pub(crate) has_frozen_options: bool,
     /// By role. Tensors that are not listed are packed.
     pub(crate) storage: Vec<(&'static str, Storage)>,
     /// Whether a row's scores are all either equal or far apart, so that rounding them is harmless.
     pub(crate) has_separate_scores: bool,
+    /// How a file shaped the sinks, and so wants their gradient.
+    pub(crate) saved_sinks_shape: Option<Vec<usize>>,
     pub(crate) expected: Vec<(&'static str, HostTensor)>,
 }
 
@@ -88,6 +112,9 @@ pub(crate) struct Options {
     pub(crate) key_padding: Option<HostTensor>,
     pub(crate) sinks: Option<HostTensor>,
     pub(crate) input_scales: Option<[HostTensor; 3]>,
+    pub(crate) dropout: Option<Dropout>,
+    pub(crate) d_out: Option<HostTensor>,
+    pub(crate) d_lse: Option<HostTensor>,
 }
 
 macro_rules! setters {
@@ -114,8 +141,11 @@ impl Case {
             traced: Attention::new(),
             predicates: Vec::new(),
             score_changes: Vec::new(),
+            tables: Vec::new(),
+            has_frozen_options: false,
             storage: Vec::new(),
             has_separate_scores: false,
+            saved_sinks_shape: None,
             expected: Vec::new(),
         }
     }
@@ -151,6 +181,11 @@ impl Case {
         sinks(logits: HostTensor) => sinks;
         /// See [`Attention::input_scales`]. They are in the order `q`, `k`, `v`.
         input_scales(scales: [HostTensor; 3]) => input_scales;
+        /// Adds a backward pass, with this gradient arriving at the output. It gives the gradients
+        /// of `q`, `k` and `v`, and of the bias and the sinks if there are any.
+        d_out(gradient: HostTensor) => d_out;
+        /// The f32 `[B, Hq, Lq]` gradient that arrives at the LSE, beside [`d_out`](Self::d_out).
+        d_lse(gradient: HostTensor) => d_lse;
     }
 
     /// See [`Attention::causal`].
@@ -177,20 +212,22 @@ impl Case {
     }
 
     /// Adds a score change. Backends get `traced`, and the reference gets `plain`, which says the
-    /// same in plain Rust and is continuous in the score.
+    /// same in plain Rust and is continuous in the score. The reference differentiates `plain`
+    /// numerically, so it must compute in f64.
     pub fn score(
         mut self,
         traced: impl for<'t> FnOnce(F32<'t>, Coords<'t>) -> F32<'t>,
         plain: impl Fn(f64, Position) -> f64 + Send + Sync + 'static,
     ) -> Self {
         self.traced = self.traced.score(traced);
-        self.score_changes.push(Arc::new(plain));
+        self.score_changes.push(ScoreChange::new(plain));
         self
     }
 
-    /// Stores `q`, `k`, `v` and the output as `[B, L, H, D]`, as a model's projections do.
+    /// Stores `q`, `k`, `v`, the output and their gradients as `[B, L, H, D]`, as a model's
+    /// projections do.
     pub fn position_major(self) -> Self {
-        self.stored(&["q", "k", "v", "out"], Storage::Swapped(1, 2))
+        self.stored(&["q", "k", "v", "out", "d_out", "dq", "dk", "dv"], Storage::Swapped(1, 2))
     }
 
     /// Asks for the output alone.
@@ -242,6 +279,9 @@ impl Case {
         if let Some([q, k, v]) = &options.input_scales {
             attention = attention.input_scales(q, k, v);
         }
+        if let Some(Dropout { rate, seed }) = options.dropout {
+            attention = attention.dropout(rate, seed);
+        }
         attention = match options.q_offsets.as_deref() {
             None => attention,
             Some(&[offset]) => attention.q_offset(offset),
@@ -260,6 +300,7 @@ impl Case {
         &'a self,
         attention: &'a Attention<HostTensor>,
     ) -> Result<(Problem, Vec<View<'a>>)> {
+        self.check_arriving_gradients()?;
         let attention = attention.try_map(|_, tensor| Result::<_>::Ok(tensor.view()))?;
         let out = ViewMut::placeholder(Layout::new(self.out_dtype, &self.out_shape())?)?;
         let tensors = Tensors::new(self.q.view(), self.k.view(), self.v.view(), out);
@@ -280,6 +321,7 @@ impl fmt::Debug for Case {
         }
         show!(scale, softcap, alibi, window_left, window_right, q_lens, kv_lens, q_offsets);
         show!(q_bounds, kv_bounds, bias, mask, key_padding, sinks, input_scales);
+        show!(dropout, d_out, d_lse);
         let flags = [
             (self.options.causal, "causal"),
             (!self.predicates.is_empty(), "a mask expression"),

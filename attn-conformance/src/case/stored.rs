@@ -43,6 +43,16 @@ impl Stored<'_> {
         })
     }
 
+    /// [`floats`](Self::floats) that were saved in the shape that the inputs give them.
+    pub(super) fn shaped(&self, shape: &[usize]) -> Parsed<HostTensor> {
+        let (name, found) = (self.name, self.view.shape());
+        // `keepdim=True` leaves a last axis of size 1 on the LSE.
+        if found != shape && found.strip_suffix(&[1]) != Some(shape) {
+            return Err(format!("`{name}` has shape {found:?}, but the inputs give {shape:?}"));
+        }
+        self.floats(shape)
+    }
+
     /// Booleans, or integers of any width, where anything but 0 is true.
     pub(super) fn truths(&self) -> Parsed<HostTensor> {
         if self.is_float() {

@@ -38,7 +38,7 @@ pub(super) fn floats(values: &[f32]) -> Result<HostTensor> {
 }
 
 /// Seeded by its shape, as [`random`] is.
-pub(super) fn noise(dtype: DType, shape: &[usize], spread: f32) -> Result<HostTensor> {
+pub(crate) fn noise(dtype: DType, shape: &[usize], spread: f32) -> Result<HostTensor> {
     normal(dtype, shape, spread, &mut rng_for(shape))
 }
 
@@ -113,7 +113,7 @@ pub(super) fn bounds(lens: &[usize]) -> Vec<usize> {
 }
 
 impl Case {
-    /// Puts NaN in every query, key and value that no sequence uses.
+    /// Puts NaN in every query, key, value and `d_out` row that no sequence uses.
     pub(super) fn with_garbage(mut self) -> Result<Self> {
         let unused = |tensor: &HostTensor, span: fn(&Self, usize) -> crate::reference::Span| {
             let [batch, _, positions, _] = tensor.four_axes();
@@ -123,11 +123,14 @@ impl Case {
             }
             with_nans(tensor, |[batch, _, position, _]| is_unused[batch * positions + position])
         };
+        let d_out = self.options.d_out.as_ref().map(|d_out| unused(d_out, Self::queries));
+        let d_out = d_out.transpose()?;
         (self.q, self.k, self.v) = (
             unused(&self.q, Self::queries)?,
             unused(&self.k, Self::keys)?,
             unused(&self.v, Self::keys)?,
         );
+        self.options.d_out = d_out;
         Ok(self)
     }
 

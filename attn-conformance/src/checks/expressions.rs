@@ -12,6 +12,7 @@ use super::build::{D, noise, random, single, tensor};
 use super::probes::counting;
 use super::recipe::{Recipe, STEPS};
 use super::{Checks, Procedure};
+use crate::case::ScoreChange;
 use crate::mask_check::{lowered_keeps, point};
 use crate::storage::Storage;
 use crate::{Case, HostTensor, Position, Result};
@@ -49,7 +50,7 @@ impl Case {
     ) -> Result<Self> {
         self.traced = self.traced.score(change);
         let evaluator = Evaluator::new(&self)?;
-        self.score_changes.push(Arc::new(move |score, at| {
+        self.score_changes.push(ScoreChange::new(move |score, at| {
             let program = evaluator.problem.score().expect("a score change was added");
             let at = point(&evaluator.problem, at);
             f32::from_bits(program.evaluate(score as f32, &at, &evaluator.views()).to_bits()).into()

@@ -123,13 +123,14 @@ fn views(checks: &mut Checks) {
 }
 
 /// Repeats one tensor's first entry along an axis, and stores it with stride 0.
-fn repeating(mut case: Case, role: &'static str, axis: usize) -> Result<Case> {
+pub(super) fn repeating(mut case: Case, role: &'static str, axis: usize) -> Result<Case> {
     let [batch, heads, rows, _] = case.q.four_axes();
     let scores = [batch, heads, rows, case.k.shape()[2]];
     let chosen: &mut HostTensor = match role {
         "q" => &mut case.q,
         "k" => &mut case.k,
         "v" => &mut case.v,
+        "d_out" => case.options.d_out.as_mut().expect("the case has a backward pass"),
         _ => case.options.mask.insert(coin_flips(DType::Bool, &scores, 0.6)?),
     };
     *chosen = tensor(chosen.dtype(), chosen.shape(), |mut index| {

@@ -39,6 +39,12 @@ fn chunk(dtype: DType) -> Result<Case> {
     random([2, 2, 1, 100, TOKENS, D], dtype)
 }
 
+/// The case of the mask check of this name.
+pub(super) fn masked(name: &str, dtype: DType) -> Result<Case> {
+    let masks = [&by_arithmetic()[..], &by_table(), &by_block()].concat();
+    masks.iter().find(|(listed, _)| *listed == name).expect("a listed mask").1(dtype)
+}
+
 fn by_arithmetic() -> [(&'static str, Build); 7] {
     [
         ("causal_window", |t| {

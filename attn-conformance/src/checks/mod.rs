@@ -4,7 +4,9 @@
 //! most checks share a head size of 64, and those that need a kernel of their own take turns over
 //! the types.
 
-mod build;
+mod backward;
+pub(crate) mod build;
+mod dropout;
 mod expressions;
 mod layouts;
 mod library;
@@ -17,16 +19,18 @@ mod visibility;
 
 use attn_api::DType;
 
-use crate::reference::Reference;
+use crate::reference::{GradientReference, Reference};
 use crate::{Case, Error, Result};
 
 static DTYPES: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::F8E4M3];
+/// The types that have gradients.
+static TRAINED: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 /// What is done with a case, besides judging its results.
 #[derive(Clone, Copy)]
 pub(crate) enum Procedure {
     Once,
-    /// It runs this many more times, for the same bits.
+    /// It runs this many more times, for the same bits. A backward pass is asked for determinism.
     Reruns(usize),
     /// The plan is made for, and first runs, the case as this function changes it.
     AfterOther(fn(Case) -> Case),
@@ -46,6 +50,8 @@ pub(crate) struct Check {
     pub(crate) is_small: bool,
     /// The first feature of each row, as worked out with no program.
     answer: Option<Vec<f64>>,
+    /// The same for some gradients, by name.
+    gradient_answers: Vec<(&'static str, Vec<f64>)>,
 }
 
 impl Check {
@@ -57,6 +63,11 @@ impl Check {
     /// In one type alone, which changes with `turn`.
     fn in_turn(&mut self, turn: usize) -> &mut Self {
         self.only(&[DTYPES[turn % DTYPES.len()]])
+    }
+
+    /// In one of the types that have gradients, which changes with `turn`.
+    fn in_trained_turn(&mut self, turn: usize) -> &mut Self {
+        self.only(&[TRAINED[turn % TRAINED.len()]])
     }
 
     fn splits(&mut self, splits: &'static [usize]) -> &mut Self {
@@ -79,19 +90,35 @@ impl Check {
         self
     }
 
+    fn gradient(&mut self, name: &'static str, rows: impl IntoIterator<Item = f64>) -> &mut Self {
+        self.gradient_answers.push((name, rows.into_iter().collect()));
+        self
+    }
+
     /// Holds the reference itself to the known answer, in the one type that has exact inputs.
     pub(crate) fn confirm_answer(&self, case: &Case, reference: &Reference) -> Result<()> {
         let Some(answer) = self.answer.as_ref().filter(|_| case.q.dtype() == DType::F32) else {
             return Ok(());
         };
         let found = reference.out.iter().step_by(case.v.shape()[3]).map(|wanted| wanted.value);
-        let found: Vec<f64> = found.collect();
-        let is_close = |(a, b): (&f64, &f64)| (a - b).abs() <= 1e-9 * b.abs();
-        if found.len() == answer.len() && found.iter().zip(answer).all(is_close) {
-            return Ok(());
-        }
-        Err(Error::Mismatch(format!("the reference itself gives {found:?}, not {answer:?}")))
+        confirm(found.collect(), answer)
     }
+
+    pub(crate) fn confirm_gradients(&self, reference: &GradientReference) -> Result<()> {
+        self.gradient_answers.iter().try_for_each(|(name, answer)| {
+            let wanted = reference.of(name);
+            let found = wanted.iter().step_by(wanted.len() / answer.len());
+            confirm(found.map(|(_, wanted)| wanted.value).collect(), answer)
+        })
+    }
+}
+
+fn confirm(found: Vec<f64>, answer: &[f64]) -> Result<()> {
+    let is_close = |(a, b): (&f64, &f64)| (a - b).abs() <= 1e-9 * b.abs();
+    if found.len() == answer.len() && found.iter().zip(answer).all(is_close) {
+        return Ok(());
+    }
+    Err(Error::Mismatch(format!("the reference itself gives {found:?}, not {answer:?}")))
 }
 
 #[derive(Default)]
@@ -112,6 +139,7 @@ impl Checks {
             procedure: Procedure::Once,
             is_small: false,
             answer: None,
+            gradient_answers: Vec::new(),
         });
         self.0.last_mut().expect("one was just added")
     }
@@ -127,6 +155,8 @@ pub(crate) fn all() -> Vec<Check> {
         options::add,
         expressions::add,
         library::add,
+        backward::add,
+        dropout::add,
     ];
     let mut checks = Checks::default();
     groups.iter().for_each(|add| add(&mut checks));

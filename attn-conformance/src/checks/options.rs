@@ -7,7 +7,7 @@ use super::build::{D, LONG, coin_flips, noise, random, single};
 use super::probes::counting;
 use crate::{Case, Result};
 
-type Setting = fn(Case) -> Result<Case>;
+pub(super) type Setting = fn(Case) -> Result<Case>;
 
 pub(super) fn add(checks: &mut Checks) {
     alone(checks);
@@ -21,36 +21,36 @@ fn scores(case: &Case) -> [usize; 4] {
     [batch, heads, rows, case.k.shape()[2]]
 }
 
-fn softcap(case: Case) -> Result<Case> {
+pub(super) fn softcap(case: Case) -> Result<Case> {
     Ok(case.softcap(1.5))
 }
 
-fn alibi(case: Case) -> Result<Case> {
+pub(super) fn alibi(case: Case) -> Result<Case> {
     let slopes: Vec<f32> = (0..scores(&case)[1]).map(|head| 0.1 / (1 + 3 * head) as f32).collect();
     Ok(case.alibi(&slopes))
 }
 
-fn bias(case: Case, dtype: DType) -> Result<Case> {
+pub(super) fn bias(case: Case, dtype: DType) -> Result<Case> {
     let values = noise(dtype, &scores(&case), 2.0)?;
     Ok(case.bias(values))
 }
 
-fn mask(case: Case, dtype: DType) -> Result<Case> {
+pub(super) fn mask(case: Case, dtype: DType) -> Result<Case> {
     let keep = coin_flips(dtype, &scores(&case), 0.7)?;
     Ok(case.mask_tensor(keep))
 }
 
-fn key_padding(case: Case, dtype: DType) -> Result<Case> {
+pub(super) fn key_padding(case: Case, dtype: DType) -> Result<Case> {
     let [batch, .., keys] = scores(&case);
     Ok(case.key_padding(coin_flips(dtype, &[batch, keys], 0.7)?))
 }
 
-fn sinks(case: Case, dtype: DType) -> Result<Case> {
+pub(super) fn sinks(case: Case, dtype: DType) -> Result<Case> {
     let logits = noise(dtype, &[scores(&case)[1]], 5.0)?;
     Ok(case.sinks(logits))
 }
 
-fn lengths(case: Case) -> Result<Case> {
+pub(super) fn lengths(case: Case) -> Result<Case> {
     let [_, _, rows, keys] = scores(&case);
     case.kv_lens(&[keys - 3, keys / 2]).q_lens(&[rows.div_ceil(2), rows]).with_garbage()
 }

@@ -60,7 +60,7 @@ impl FarRows {
         let mut workspace = Placed::output(&**backend, DType::Bool, &bytes, Storage::Packed)?;
         let tensors = Tensors::new(q, k, v, out.view_mut()?).workspace(workspace.view_mut()?);
         plan.run(&attention, tensors)?;
-        Ok(Outputs { out: out.read("out")?, lse: None })
+        Ok(Outputs::forward(out.read("out")?, None))
     }
 
     fn write(

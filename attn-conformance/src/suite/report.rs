@@ -112,6 +112,11 @@ impl Report {
         self.declined.len()
     }
 
+    /// The names of the [declined](Self::declined) checks.
+    pub fn declined_checks(&self) -> impl Iterator<Item = &str> {
+        self.declined.iter().map(|(check, _)| check.as_str())
+    }
+
     /// The checks for which the device had too little memory.
     pub fn skipped(&self) -> usize {
         self.skipped.len()
@@ -161,6 +166,7 @@ impl Report {
     /// In an order that does not depend on the threads.
     pub(super) fn sorted(mut self) -> Self {
         self.failures.sort_by(|a, b| a.check.cmp(&b.check));
+        self.declined.sort();
         self.skipped.sort();
         self
     }

@@ -10,7 +10,7 @@ use attn_api::{AttentionBackend, Choice, DType, Hints};
 use super::far_rows::FarRows;
 use super::{Failure, Report};
 use crate::checks::{Check, Procedure};
-use crate::reference::Reference;
+use crate::reference::{GradientReference, Reference};
 use crate::{Accuracy, Case, Error, Outputs, Resident, Result};
 
 /// Every GPU backend can fit its largest head size in this much shared memory.
@@ -32,6 +32,8 @@ struct Subject<'c> {
     reference: Reference,
     resident: Resident,
     far_rows: Option<FarRows>,
+    /// With a backward pass, the paths are that pass's, and start from these results.
+    backward: Option<(Outputs, GradientReference)>,
 }
 
 impl Trial<'_> {
@@ -61,14 +63,25 @@ impl Trial<'_> {
         };
         let reference = Reference::whole(case);
         self.check.confirm_answer(case, &reference)?;
-        Ok(Some(Subject { case, reference, resident, far_rows }))
+        let mut backward = None;
+        if case.has_backward() {
+            let forward = run_forward(&mut resident)?;
+            reference.judge(&forward)?;
+            let gradients = GradientReference::whole(case, &forward);
+            self.check.confirm_gradients(&gradients)?;
+            backward = Some((forward, gradients));
+        }
+        Ok(Some(Subject { case, reference, resident, far_rows, backward }))
     }
 
     fn run_paths(&mut self, mut subject: Subject<'_>) {
         let base = match self.check.procedure {
             Procedure::SharedMemory(bytes) => Hints::new().with_shared_memory(bytes),
+            Procedure::Reruns(_) if subject.backward.is_some() => Hints::new().with_determinism(),
             _ => Hints::new(),
         };
+        // A backward pass has no split runs, in which its own family would meet a dirty workspace.
+        let base = if subject.backward.is_some() { base.with_borrowed_workspace() } else { base };
         let own = if self.is_forced { None } else { self.run_path(&mut subject, &base, None) };
         let own = own.as_ref().map(Choice::family);
         let mut forced: Vec<Hints> =
@@ -107,6 +120,9 @@ impl Trial<'_> {
             (Err(Error::Attention(UnusableHint { .. })), None) if may_refuse => {
                 hints.family().or(own).inspect(|family| self.report.leave_out(family));
             }
+            (Err(Error::Attention(UnusableHint { .. })), None) if hints.is_deterministic() => {
+                self.report.decline(self.name, "determinism".into());
+            }
             (Err(error), _) => self.fail(subject.case, hints, choice.as_ref(), &error),
             (Ok(_), None) => unreachable!("every run has a plan"),
         }
@@ -119,7 +135,7 @@ impl Trial<'_> {
         hints: &Hints,
         choice: &mut Option<Choice>,
     ) -> Result<Accuracy> {
-        let Subject { case, reference, resident, far_rows } = subject;
+        let Subject { case, reference, resident, far_rows, backward } = subject;
         if let Some(far_rows) = far_rows {
             return reference.judge(&far_rows.run(self.backend, case, hints, choice)?);
         }
@@ -127,24 +143,43 @@ impl Trial<'_> {
             Procedure::AfterOther(change) => Some(change((*case).clone()).upload(self.backend)?),
             _ => None,
         };
-        let mut plan = earlier.as_mut().unwrap_or(resident).plan(hints)?;
+        let mut plan = match (earlier.as_mut().unwrap_or(resident), &backward) {
+            (first, None) => first.plan(hints)?,
+            (first, Some(_)) => first.plan_backward(hints)?,
+        };
         *choice = Some(plan.choice().clone());
-        let is_borrowed = hints.family().is_some() || hints.splits().is_some();
+        let is_borrowed =
+            hints.family().is_some() || hints.splits().is_some() || backward.is_some();
         let workspace = is_borrowed.then(|| plan.workspace_bytes());
         let mut run = |resident: &mut Resident| {
-            resident.poison(workspace)?;
-            resident.run(&mut plan)?;
+            if backward.is_some() {
+                resident.poison_gradients(workspace)?;
+                resident.run_backward(&mut plan)?;
+            } else {
+                resident.poison(workspace)?;
+                resident.run(&mut plan)?;
+            }
             resident.outputs()
         };
-        earlier.as_mut().map(&mut run).transpose()?;
+        let judge = |outputs: &Outputs| match &backward {
+            None => reference.judge(outputs),
+            Some((forward, _)) if !has_same_bits(forward, outputs, 2) => {
+                Err(Error::Mismatch("the backward pass wrote to `out` or `lse`".into()))
+            }
+            Some((_, gradients)) => gradients.judge(outputs),
+        };
+        if let Some(earlier) = &mut earlier {
+            backward.as_ref().map(|_| run_forward(earlier)).transpose()?;
+            run(earlier)?;
+        }
 
         let first = run(resident)?;
-        let accuracy = reference.judge(&first)?;
+        let accuracy = judge(&first)?;
         if let Procedure::Reruns(count) = self.check.procedure {
             for rerun in 1..=count {
                 let again = run(resident)?;
-                if !has_same_bits(&first, &again) {
-                    let detail = reference.judge(&again).err();
+                if !has_same_bits(&first, &again, usize::MAX) {
+                    let detail = judge(&again).err();
                     let detail = detail.map_or("both are in tolerance".into(), |e| e.to_string());
                     return Err(Error::Mismatch(format!(
                         "rerun {rerun} gave other bits: {detail}"
@@ -160,6 +195,7 @@ impl Trial<'_> {
             hints.family().map(|family| format!("family {family}")),
             hints.splits().map(|splits| format!("{splits} splits")),
             hints.shared_memory().map(|bytes| format!("{bytes} bytes of shared memory")),
+            hints.is_deterministic().then(|| "determinism".into()),
         ];
         let asked: Vec<String> = asked.into_iter().flatten().collect();
         let asked = if asked.is_empty() { "none".into() } else { asked.join(", ") };
@@ -174,8 +210,16 @@ impl Trial<'_> {
     }
 }
 
-fn has_same_bits(a: &Outputs, b: &Outputs) -> bool {
-    a.named().zip(b.named()).all(|((_, a), (_, b))| a.bytes() == b.bytes())
+/// With the backend's own choice of kernel.
+fn run_forward(resident: &mut Resident) -> Result<Outputs> {
+    let mut plan = resident.plan(&Hints::new())?;
+    resident.run(&mut plan)?;
+    resident.outputs()
+}
+
+/// Compares the first `count` results.
+fn has_same_bits(a: &Outputs, b: &Outputs, count: usize) -> bool {
+    a.named().zip(b.named()).take(count).all(|((_, a), (_, b))| a.bytes() == b.bytes())
 }
 
 /// Turns a backend's panic into a failure, so that the other checks still run.

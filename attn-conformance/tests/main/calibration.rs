@@ -2,6 +2,7 @@
 //! use a fair part of it. Run with `--nocapture` for the shares.
 
 use attn_api::DType::{self, BF16, F8E4M3, F16, F32};
+use attn_api::Feature;
 use attn_conformance::{Case, Suite};
 
 use crate::emulated::{Arithmetic, Emulated};
@@ -28,10 +29,29 @@ fn tensor_cores() -> Emulated {
     Emulated { families, ..Emulated::new(Arithmetic::TensorCores) }
 }
 
+const GRADIENT_CHECKS: [&str; 10] = [
+    "backward/sums/",
+    "backward/extreme_bias/",
+    "backward/probe/window_63",
+    "backward/probe/many",
+    "backward/group_size/decode",
+    "backward/head_size/1_1",
+    "backward/expression/",
+    "backward/table/",
+    "backward/sink/",
+    "dropout/backward/with_options",
+];
+
 fn calibrate(dtype: DType, least_share: f64) {
-    let names = CHECKS.into_iter().fold(Suite::new(), Suite::filter).names();
+    let mut backend = tensor_cores();
+    backend.features.retain(|&feature| feature != Feature::Backward);
+    measure(backend, &CHECKS, dtype, least_share);
+}
+
+fn measure(backend: Emulated, checks: &[&str], dtype: DType, least_share: f64) {
+    let names = checks.iter().copied().fold(Suite::new(), Suite::filter).names();
     let names = names.into_iter().filter(|name| name.ends_with(&format!("/{dtype}")));
-    let report = names.fold(Suite::new(), Suite::filter).run(&tensor_cores().shared());
+    let report = names.fold(Suite::new(), Suite::filter).run(&backend.shared());
     println!("{report}");
     assert!(report.is_success());
     assert!(report.tolerance_used() > least_share, "the tolerance has grown slack");
@@ -55,6 +75,13 @@ fn bf16_with_rounded_weights() {
 #[test]
 fn fp8_with_13_bit_sums() {
     calibrate(F8E4M3, 0.7);
+}
+
+#[test]
+fn gradients_with_rounded_weights_and_score_gradients() {
+    for (dtype, least_share) in [(F32, 0.15), (F16, 0.7), (BF16, 0.7)] {
+        measure(Emulated::new(Arithmetic::TensorCores), &GRADIENT_CHECKS, dtype, least_share);
+    }
 }
 
 #[test]

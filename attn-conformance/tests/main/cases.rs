@@ -36,6 +36,25 @@ fn a_sample_of_long_fp8_rows_does_not_pass_zeros() {
 }
 
 #[test]
+fn a_sample_judges_the_gradients_of_rows_and_keys() {
+    let tensor_cores = emulated::Emulated::new(emulated::Arithmetic::TensorCores).shared();
+    for dtype in [DType::F32, DType::BF16] {
+        let case = Case::random([1, 4, 2, 300, 300, 16], dtype, 0).unwrap().causal();
+        let case = case.ragged_queries(&[0, 0, 120, 300]).ragged_keys(&[0, 10, 130, 300]);
+        let case = case.softcap(2.0).dropout(0.1, 5).random_d_out(0).unwrap();
+        case.judge_sample(&case.run(&tensor_cores).unwrap(), 32).unwrap();
+        for (fault, name) in [(Fault::OverwritesGroups, "`dv`"), (Fault::IgnoresTheSlope, "`dq`")] {
+            let wrong = case.run(&emulated::with_fault(fault)).unwrap();
+            assert!(case.judge_sample(&wrong, 32).unwrap_err().to_string().contains(name));
+        }
+    }
+    // Its `dq` and `dk` are 0 but for rounding.
+    let one_key =
+        Case::random([1, 1, 1, 50, 1, 16], DType::F32, 0).unwrap().random_d_out(0).unwrap();
+    one_key.judge_sample(&one_key.run(&tensor_cores).unwrap(), 8).unwrap();
+}
+
+#[test]
 fn bad_cases_are_errors() {
     assert!(Case::random([1, 1, 1, 1 << 40, 1, 64], DType::F32, 0).is_err());
     assert!(Case::random([usize::MAX; 6], DType::F32, 0).is_err());
@@ -50,6 +69,13 @@ fn bad_cases_are_errors() {
     }
     let longer = Case::random([1, 2, 2, 4, 3, 4], DType::F32, 0).unwrap();
     assert!(matches!(longer.judge(&outputs), Err(Error::Mismatch(_))));
+    let trained = good.clone().random_d_out(0).unwrap();
+    assert!(trained.judge(&outputs).unwrap_err().to_string().contains("no `dq`"));
+    let lse = outputs.lse().unwrap().clone();
+    for bad in [good.clone().d_lse(lse.clone()), good.clone().d_out(lse)] {
+        assert!(bad.run(&emulated::correct()).unwrap_err().to_string().contains("`d_out`"));
+        assert!(bad.judge(&trained.run(&emulated::correct()).unwrap()).is_err());
+    }
     assert!(matches!(good.check_expected(&outputs), Err(Error::NothingExpected)));
 }
 

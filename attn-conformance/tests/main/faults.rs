@@ -10,9 +10,19 @@ fn a_correct_backend_passes_everything() {
 }
 
 #[test]
-fn every_fault_is_caught_in_every_type_that_its_checks_run_in() {
+fn every_forward_fault_is_caught() {
+    assert_caught(|checks| !checks.contains("backward/"));
+}
+
+#[test]
+fn every_backward_fault_is_caught() {
+    assert_caught(|checks| checks.contains("backward/"));
+}
+
+/// In every type that the fault's checks run in.
+fn assert_caught(is_chosen: fn(&str) -> bool) {
     let mut missed = Vec::new();
-    for &(fault, checks) in FAULTS {
+    for &(fault, checks) in FAULTS.iter().filter(|(_, checks)| is_chosen(checks)) {
         let suite = Suite::new().filter(checks);
         let report = suite.run(&emulated::with_fault(fault));
         assert!(!suite.names().is_empty(), "no check is named {checks}");

@@ -24,6 +24,10 @@ fn file() -> File {
         .with("v", Dtype::F32, &[2, 1, 4, 1], &[0.0_f32, 1.0, 2.0, 3.0].repeat(2))
 }
 
+fn trained() -> File {
+    file().with("d_out", Dtype::F64, &[2, 2, 1, 1], &[1.0; 4])
+}
+
 impl File {
     fn with<T: Pod>(
         mut self,
@@ -87,6 +91,32 @@ fn each_spelling_gives_the_right_result() {
 }
 
 #[test]
+fn gradients_are_checked_and_saved() {
+    // The sink takes half of each row, so each key has a weight of 1/8 and the output is 3/4.
+    let right = trained()
+        .with("bias", Dtype::F32, &[4], &[0.0_f32; 4])
+        .with("sinks", Dtype::F64, &[2, 1, 1], &[4_f64.ln(); 2])
+        .with("dq", Dtype::F32, &[2, 2, 1, 1], &[0.375_f32; 4])
+        .with("dk", Dtype::F32, &[2, 1, 4, 1], &[0.0_f32; 8])
+        .with("dv", Dtype::F64, &[2, 1, 4, 1], &[0.25; 8])
+        .with("d_bias", Dtype::F64, &[4], &[-0.375, 0.125, 0.625, 1.125])
+        .with("d_sinks", Dtype::F64, &[2, 1, 1], &[-0.75; 2]);
+    let case = load(&right.bytes()).unwrap();
+    let outputs = case.run(&emulated::correct()).unwrap();
+    case.check_expected(&outputs).unwrap();
+    let wrong = right.with("d_sinks", Dtype::F64, &[2], &[-0.75, -0.751]);
+    let error = load(&wrong.bytes()).unwrap().check_expected(&outputs).unwrap_err();
+    assert!(error.to_string().starts_with("`d_sinks`: 1 of 2"), "{error}");
+
+    let stored = tempfile::NamedTempFile::new().unwrap();
+    outputs.save(&stored).unwrap();
+    let bytes = fs::read(&stored).unwrap();
+    let saved = SafeTensors::deserialize(&bytes).unwrap();
+    assert_eq!(saved.len(), 7);
+    assert_eq!(saved.tensor("d_sinks").unwrap().shape(), [2, 1, 1]);
+}
+
+#[test]
 fn each_bad_file_is_refused_with_its_cause() {
     let scalar = |name| file().with(name, Dtype::F32, &[], &[1.0_f32]);
     let mut no_keys = file();
@@ -94,7 +124,10 @@ fn each_bad_file_is_refused_with_its_cause() {
     let bad = [
         (no_keys, "no tensor `k`"),
         (scalar("attn_mask"), "unknown tensor `attn_mask`"),
-        (scalar("d_out"), "`d_out` is not supported"),
+        (scalar("d_out"), "`d_out` has shape []"),
+        (scalar("dq"), "it has `dq`, but no `d_out`"),
+        (trained().with("d_bias", Dtype::F32, &[], &[0.0_f32]), "but no `bias`"),
+        (trained().with("dk", Dtype::F32, &[8], &[0.0_f32; 8]), "`dk` has shape [8]"),
         (scalar("active_heads"), "`active_heads` is not supported"),
         (scalar("scale"), "belongs in the metadata"),
         (scalar("mask"), "additive mask as `bias`"),

@@ -17,5 +17,8 @@ fn every_family_conforms() {
     let report = suite.run(&cpu());
     println!("{report}");
     assert!(report.is_success());
-    assert_eq!((report.declined(), report.unusable()), (0, 0));
+    let is_for_training =
+        |name: &str| name.starts_with("backward/") || name.starts_with("dropout/");
+    assert!(report.declined_checks().all(is_for_training));
+    assert_eq!(report.unusable(), 0);
 }

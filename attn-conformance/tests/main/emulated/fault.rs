@@ -91,4 +91,36 @@ faults! {
     DeclinesSinks => "sink/last_key",
     /// Panics on an empty batch.
     PanicsWhenEmpty => "empty/batch",
+    /// Divides by the sum of the weights that dropout left.
+    NormalisesAfterDropout => "dropout/forward/pattern",
+    /// Draws the backward pass's dropout pattern for the first head in every head.
+    RedrawsDropout => "dropout/backward/pattern",
+    /// Drops the weights for `dv`, but not their gradients.
+    KeepsDroppedGradients => "dropout/backward/identity",
+    /// Takes the weights from an LSE that has swallowed the sum.
+    TrustsLargeLse => "backward/extreme_bias/both",
+    /// Subtracts an LSE of -inf from a score of -inf.
+    EmptyRowGradientIsNan => "backward/empty_row/bias",
+    /// Leaves the gradients of keys that no sequence uses as they were.
+    SkipsUnusedKeys => "backward/garbage/keys",
+    /// Loses one row's share of one key's gradients, among 1,500 rows.
+    LosesOneScore => "backward/probe/many_rows",
+    /// Keeps the last query head's `dk` and `dv`, not the group's sum.
+    OverwritesGroups => "backward/group_size",
+    /// Rounds the running `dv` to the inputs' type, or to f16.
+    SumsGradientsInHalf => "backward/sums/4096_rows",
+    /// Leaves out the score change's slope.
+    IgnoresTheSlope => "backward/option/softcap",
+    /// Multiplies a hidden key's slope by 0.
+    MultipliesHiddenSlopes => "backward/expression/undefined_where_hidden",
+    /// Leaves out the gradient that arrives at the LSE.
+    IgnoresLseGradient => "backward/option/d_lse",
+    /// Stores each term of a broadcast bias's gradient, where it should add them.
+    OverwritesBiasGradient => "backward/bias/by_key",
+    /// Gives a sink nothing from the rows that see no key.
+    SkipsSinkOfEmptyRows => "backward/sink/empty_rows",
+    /// Takes the workspace for a zeroed sum of `dq`.
+    TrustsTheDqSum => "backward/probe/open",
+    /// Sums in a changing order, and says that it does not.
+    IgnoresDeterminism => "backward/deterministic/causal/f32",
 }

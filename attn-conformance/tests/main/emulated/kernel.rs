@@ -4,7 +4,7 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use attn_api::backend::{Call, Problem, Sequence};
-use attn_api::ir::{BinaryOp, Op, Point, Program, Scalar, UnaryOp};
+use attn_api::ir::{Point, Scalar};
 use attn_api::{View, f16};
 
 use super::arithmetic::{off_by, to_tf32};
@@ -47,7 +47,7 @@ struct Partial {
 }
 
 impl Kernel {
-    fn has(&self, fault: Fault) -> bool {
+    pub fn has(&self, fault: Fault) -> bool {
         self.fault == Some(fault)
     }
 
@@ -170,7 +170,7 @@ impl Head<'_> {
                 if self.has(DropsKeyAtSplit) && split > 0 && tile == start {
                     scores[0] = HIDDEN;
                 }
-                self.accumulate(&mut partial, &scores, tile * TILE);
+                self.accumulate(&mut partial, &scores, row, tile * TILE);
             }
             partial
         };
@@ -207,12 +207,18 @@ impl Head<'_> {
         let point = |head, key| Point::new(problem, self.sequence, head, row, key);
         let mask_head = if self.has(SharesOneMask) { 0 } else { self.head };
         let is_kept = |key| {
-            let keeps = |mask| self.evaluate(mask, 0.0, &point(mask_head, key));
+            let keeps =
+                |mask| self.kernel.evaluate(mask, 0.0, &point(mask_head, key), self.tensors);
             problem.mask().is_none_or(|mask| keeps(mask) == Scalar::Bool(true))
         };
         let change = |raw: f32, key| match problem.score() {
             Some(program) => {
-                let score = self.evaluate(program, raw * self.scale, &point(self.head, key));
+                let score = self.kernel.evaluate(
+                    program,
+                    raw * self.scale,
+                    &point(self.head, key),
+                    self.tensors,
+                );
                 f32::from_bits(score.to_bits())
             }
             None => raw,
@@ -232,57 +238,6 @@ impl Head<'_> {
         })
     }
 
-    /// [`Program::evaluate`], with functions that are off by a few units in the last place.
-    fn evaluate(&self, program: &Program, score: f32, at: &Point) -> Scalar {
-        let is_exact = self.kernel.arithmetic == Arithmetic::Scalar
-            && !self.has(TanhOverflows)
-            && !self.has(TruncatesDivision);
-        if is_exact || program.reads_tensors() {
-            return program.evaluate(score, at, self.tensors);
-        }
-        let mut values: Vec<Scalar> = Vec::with_capacity(program.nodes().len());
-        for node in program.nodes() {
-            let value = |id: attn_api::ir::NodeId| values[id.index()];
-            values.push(match node.op() {
-                Op::Score => Scalar::F32(score),
-                Op::Coord(coord) => Scalar::I32(at.get(coord)),
-                Op::Constant(constant) => constant,
-                Op::Parameter(index) => program.parameters()[index],
-                Op::Table { table, index } => {
-                    let words = program.tables()[table].words();
-                    let index = value(index).to_bits().cast_signed().max(0) as usize;
-                    Scalar::from_bits(node.ty(), words[index.min(words.len() - 1)])
-                }
-                Op::Unary(op, a) => self.unary(op, value(a)),
-                Op::Binary(op, a, b) => match (op, value(a), value(b)) {
-                    (BinaryOp::Div, Scalar::I32(a), Scalar::I32(b))
-                        if self.has(TruncatesDivision) =>
-                    {
-                        Scalar::I32(a.checked_div(b).unwrap_or(0))
-                    }
-                    (_, a, b) => op.apply(a, b),
-                },
-                Op::Select { condition, then, otherwise } => {
-                    value(if value(condition) == Scalar::Bool(true) { then } else { otherwise })
-                }
-                op => unreachable!("{op:?} reads a tensor"),
-            });
-        }
-        values[values.len() - 1]
-    }
-
-    fn unary(&self, op: UnaryOp, input: Scalar) -> Scalar {
-        match (op, input, op.apply(input)) {
-            (UnaryOp::Tanh, Scalar::F32(x), _) if self.has(TanhOverflows) => {
-                Scalar::F32((2.0 * x).exp_m1() / ((2.0 * x).exp() + 1.0))
-            }
-            (UnaryOp::Tanh | UnaryOp::Exp | UnaryOp::Ln | UnaryOp::Sqrt, _, Scalar::F32(exact)) => {
-                Scalar::F32(off_by(4, exact))
-            }
-            (.., exact) => exact,
-        }
-    }
-
     fn weight(&self, score: f32, max: f32) -> f32 {
         let factor = self.late_scale() * LOG2_E;
         let exponent = match self.kernel.fault {
@@ -297,7 +252,7 @@ impl Head<'_> {
         off_by(2, exponent.exp2())
     }
 
-    fn accumulate(&self, partial: &mut Partial, scores: &[f32; TILE], start: usize) {
+    fn accumulate(&self, partial: &mut Partial, scores: &[f32; TILE], row: usize, start: usize) {
         let (arithmetic, dtype) = (self.kernel.arithmetic, self.problem.dtype());
         let max = scores.iter().copied().fold(partial.max, f32::max);
         if (max - partial.max) * self.late_scale() * LOG2_E > arithmetic.slack(dtype) {
@@ -306,13 +261,18 @@ impl Head<'_> {
             (partial.max, partial.sum) = (max, partial.sum * shrink);
         }
         let weights = scores.map(|score| self.weight(score, partial.max));
-        for weight in weights {
+        let at = |column| Point::new(self.problem, self.sequence, self.head, row, start + column);
+        let dropped: [f32; TILE] = std::array::from_fn(|column| match weights[column] {
+            0.0 => 0.0,
+            weight => weight * self.kernel.dropout(self.problem, &at(column)),
+        });
+        for weight in if self.has(NormalisesAfterDropout) { dropped } else { weights } {
             partial.sum += weight;
             if self.has(SumsInHalf) {
                 partial.sum = f16::from_f32(partial.sum).to_f32();
             }
         }
-        let weights = weights.map(|weight| arithmetic.round_weight(weight, dtype));
+        let weights = dropped.map(|weight| arithmetic.round_weight(weight, dtype));
         for (out, column) in partial.out.iter_mut().zip(self.v) {
             let values = &column[start..column.len().min(start + TILE)];
             *out = arithmetic.dot(*out, &weights[..values.len()], values, dtype);

@@ -2,12 +2,14 @@
 //! make their mistakes.
 
 mod arithmetic;
+mod backward;
 mod fault;
 mod kernel;
+mod programs;
 
 use std::sync::Arc;
 
-use attn_api::backend::{Call, Prepared, Problem};
+use attn_api::backend::{BackwardCall, BackwardProblem, Call, Prepared, Problem};
 use attn_api::{AttentionBackend, Choice, Error, Feature, Features, Hints, Result};
 
 pub use arithmetic::Arithmetic;
@@ -29,9 +31,20 @@ impl Emulated {
         use Feature::*;
         let types = [F32, F16, BF16, F8E4M3];
         let shapes = [GroupedHeads, SequenceLengths, Ragged];
-        let options = [Band, MaskExpression, ScoreExpression, Sinks, Lse];
+        let options = [Band, MaskExpression, ScoreExpression, Sinks, Lse, Dropout, Backward];
         let features = [&types[..], &shapes, &options].concat();
         Self { families: vec![family], fault: None, features, idle_family: None }
+    }
+
+    fn kernel(&self, problem: &Problem, hints: &Hints) -> Kernel {
+        let asked = self.families.iter().find(|family| hints.family() == Some(family.name()));
+        Kernel {
+            arithmetic: *asked.unwrap_or(&self.families[0]),
+            fault: self.fault,
+            splits: hints.splits().unwrap_or(1),
+            planned_scale: problem.scale(),
+            runs: 0,
+        }
     }
 
     pub fn shared(self) -> Arc<dyn AttentionBackend> {
@@ -71,14 +84,7 @@ impl AttentionBackend for Emulated {
             return Err(Error::Unsupported { backend: self.name().into(), what: "sinks".into() });
         }
         assert!(!has(Fault::PanicsWhenEmpty) || problem.sequences().len() > 0, "no sequences");
-        let asked = self.families.iter().find(|family| hints.family() == Some(family.name()));
-        let mut kernel = Kernel {
-            arithmetic: *asked.unwrap_or(&self.families[0]),
-            fault: self.fault,
-            splits: hints.splits().unwrap_or(1),
-            planned_scale: problem.scale(),
-            runs: 0,
-        };
+        let mut kernel = self.kernel(problem, hints);
         let shared_memory = if has(Fault::NeedsMuchSharedMemory) { 64 << 10 } else { 0 };
         let choice = Choice::new(kernel.arithmetic.name(), "emulated")
             .with_splits(kernel.splits)
@@ -88,5 +94,17 @@ impl AttentionBackend for Emulated {
             Ok(())
         };
         Ok(Prepared::new(problem, choice, run).with_workspace(16))
+    }
+
+    fn plan_backward(&self, problem: &BackwardProblem, hints: &Hints) -> Result<Prepared> {
+        let mut kernel = self.kernel(problem, hints);
+        let choice = Choice::new(kernel.arithmetic.name(), "emulated");
+        let is_ordered = hints.is_deterministic() && self.fault != Some(Fault::IgnoresDeterminism);
+        let run = move |call: BackwardCall<'_>| {
+            kernel.run_backward(call, is_ordered);
+            Ok(())
+        };
+        let choice = if hints.is_deterministic() { choice.with_determinism() } else { choice };
+        Ok(Prepared::backward(problem, choice, run).with_workspace(16))
     }
 }

@@ -2,12 +2,22 @@
 //!
 //! It reads the [`Case`] alone, so it shares no lowering, mask or scheduling code with a backend.
 
+mod block;
+mod dropout;
+mod gradients;
+mod slopes;
+#[cfg(test)]
+mod tests;
+
 use std::ops::Range;
 
 use ndarray::{Array2, ArrayViewMut1, s};
 
 use crate::tolerance::{self, F32_ROUNDING, Tolerance};
 use crate::{Case, HostTensor, Position};
+pub(crate) use dropout::Dropout;
+pub(crate) use gradients::GradientReference;
+use slopes::Stage;
 
 /// Query rows whose scores are held at once.
 const BLOCK_ROWS: usize = 64;
@@ -106,17 +116,35 @@ impl Case {
             && self.predicates.iter().all(|keeps| keeps(at))
     }
 
-    /// Takes a scaled dot product, and the bound on its error, through the score changes.
-    fn change_score(&self, mut score: f64, mut error: f64, at: Position) -> (f64, f64) {
+    fn real_scale(&self) -> f64 {
+        self.options.scale.map_or((self.q.shape()[3] as f64).sqrt().recip(), f64::from)
+    }
+
+    fn sink(&self, head: usize) -> f64 {
+        self.options.sinks.as_ref().map_or(f64::NEG_INFINITY, |sinks| sinks.value(head))
+    }
+
+    /// Takes a scaled dot product, and the bound on its error, through the score changes. `observe`
+    /// is told what enters each stage that matters to a gradient.
+    fn change_score(
+        &self,
+        mut score: f64,
+        mut error: f64,
+        at: Position,
+        mut observe: impl FnMut(Stage<'_>, Wanted),
+    ) -> (f64, f64) {
         let options = &self.options;
         if let Some(cap) = options.softcap.map(f64::from) {
+            observe(Stage::Softcap(cap), Wanted { value: score, allowed: error });
             let tanh = (score / cap).tanh();
             let steepest = (1.0 - tanh * tanh + error / cap).min(1.0);
             score = cap * tanh;
             error = (error * steepest).min(2.0 * cap) + tolerance::SOFTCAP * score.abs();
         }
         if let Some(bias) = &options.bias {
-            score += bias.at(&tensor_index(at));
+            let place = bias.place(&tensor_index(at));
+            observe(Stage::Bias(place), Wanted { value: score, allowed: error });
+            score += bias.value(place);
             error += F32_ROUNDING * score.abs();
         }
         if let Some(slopes) = &options.alibi {
@@ -125,9 +153,14 @@ impl Case {
             error += F32_ROUNDING * (2.0 * penalty.abs() + score.abs());
         }
         for change in &self.score_changes {
-            let changed = change(score, at);
+            let read = change.reads.as_ref().map(|(table, place)| (*table, place(at)));
+            let entry = read.map_or(0.0, |(table, place)| self.tables[table].1.value(place));
+            let apply = |score, entry| (change.apply)(score, entry, at);
+            let input = Wanted { value: score, allowed: error };
+            observe(Stage::Change { apply: &apply, entry, read }, input);
+            let changed = apply(score, entry);
             let own_error = tolerance::SCORE_CHANGE * (1.0 + score.abs() + changed.abs());
-            (score, error) = (changed, (change(score + error, at) - changed).abs() + own_error);
+            (score, error) = (changed, (apply(score + error, entry) - changed).abs() + own_error);
         }
         (score, error + tolerance::EXPONENT * score.abs())
     }
@@ -195,14 +228,13 @@ impl<'c> Head<'c> {
         let used: Vec<usize> = (0..keys.len).collect();
         let k = keys.rows(&case.k, kv_head, &used, factor(1, kv_head));
         let v = keys.rows(&case.v, kv_head, &used, factor(2, kv_head));
-        let scale = options.scale.map_or((head_size as f64).sqrt().recip(), f64::from);
         Self {
             case,
             sequence,
             head,
             tolerance: Tolerance::new(case.q.dtype(), case.out_dtype, head_size),
-            q_factor: scale * factor(0, head),
-            sink: options.sinks.as_ref().map_or(f64::NEG_INFINITY, |sinks| sinks.value(head)),
+            q_factor: case.real_scale() * factor(0, head),
+            sink: case.sink(head),
             k_sizes: k.mapv(f64::abs),
             v_sizes: v.mapv(f64::abs),
             k,
@@ -227,13 +259,21 @@ impl<'c> Head<'c> {
             let (key, error) = (keys.start + column, &mut errors[[row, column]]);
             let at = Position { kv: key as i64, ..starts[row] };
             (*score, *error) = match kept[[row, key]] {
-                true => case.change_score(*score, *error * self.tolerance.dot, at),
+                true => case.change_score(*score, *error * self.tolerance.dot, at, |_, _| {}),
                 false => (f64::NEG_INFINITY, 0.0),
             };
         }
 
         let pairs = scores.rows_mut().into_iter().zip(errors.rows_mut());
         let totals: Vec<RowTotals> = pairs.map(|(row, errors)| self.softmax(row, errors)).collect();
+        if let Some(dropout) = case.options.dropout {
+            for ((row, column), weight) in scores.indexed_iter_mut() {
+                let at = Position { kv: (keys.start + column) as i64, ..starts[row] };
+                let factor = dropout.factor(at);
+                *weight *= factor;
+                errors[[row, column]] *= factor;
+            }
+        }
         let (out, errors) =
             (scores.dot(&self.v.slice(seen)), errors.dot(&self.v_sizes.slice(seen)));
         for (row, totals) in totals.into_iter().enumerate() {
