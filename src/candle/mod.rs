@@ -31,8 +31,8 @@ use layouts::Outputs;
 
 /// The options of a problem over candle tensors. Run it with [`Forward`].
 ///
-/// Masks are u8, u32, i32 or i64, and anything but 0 keeps the key. A u8 tensor always reads as 0
-/// or 1, so bind numbers to a [`Slot<i32>`](crate::expr::Slot) in a wider type.
+/// Masks are u8, u32, i32 or i64, and anything but 0 keeps the key. A u8 tensor counts as
+/// booleans, which a [`Slot<i32>`](crate::expr::Slot) refuses: bind numbers in a wider type.
 pub type Attention = attn_api::Attention<Tensor>;
 
 /// Runs an [`Attention`]. `q` is `[B, Hq, Lq, D]`, `k` is `[B, Hkv, Lk, D]`, `v` is

@@ -236,11 +236,17 @@ impl<'a> Binder<'_, 'a> {
         let view = self.attention.bound(slot.id).ok_or_else(unbound)?;
         let (layout, name) = (view.layout(), slot.id.name());
         let dtype = layout.dtype();
-        if dtype.is_float() != (slot.ty == Type::F32) {
+        // A u8 tensor counts as booleans, so numbers in one would collapse to 0 and 1.
+        let would_collapse = dtype == DType::Bool && slot.ty == Type::I32;
+        if would_collapse || dtype.is_float() != (slot.ty == Type::F32) {
             let advice = match slot.ty {
                 Type::F32 => "a float type; pass booleans as a mask",
                 Type::Bool => "a boolean or integer type; pass an additive mask as a bias",
-                Type::I32 => "a boolean or integer type",
+                Type::I32 if would_collapse => {
+                    "i32 or i64, since u8 counts as bool; convert numbers to a wider type, or read \
+                     booleans with a `Slot<bool>` and `to_i32`"
+                }
+                Type::I32 => "i32 or i64",
             };
             return Err(Error::tensor(name, format!("it is {dtype}, but must be {advice}")));
         }

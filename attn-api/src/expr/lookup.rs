@@ -65,8 +65,11 @@ impl Table<i32> {
 /// Stands for a tensor on the backend's device, which
 /// [`Attention::bind`](crate::Attention::bind) supplies.
 ///
-/// A `Slot<f32>` reads any float tensor. A `Slot<i32>` reads integers and booleans, wrapping i64.
-/// A `Slot<bool>` reads the same types, with anything but 0 as true.
+/// A `Slot<f32>` reads any float tensor. A `Slot<i32>` reads i32, and i64 by wrapping. A
+/// `Slot<bool>` reads those and booleans, with anything but 0 as true.
+///
+/// A u8 tensor counts as booleans, which a `Slot<i32>` refuses. Convert numbers to a wider type,
+/// or read booleans with a `Slot<bool>` and [`to_i32`](super::Bool::to_i32).
 #[derive(Clone, Copy, Debug)]
 pub struct Slot<T> {
     pub(crate) id: SlotId,

@@ -97,6 +97,17 @@ fn input_scales_must_be_f32_and_broadcast() {
 }
 
 #[test]
+fn bytes_are_not_read_as_numbers() {
+    let (ids, flags) = (Slot::<i32>::new(), Slot::<bool>::new());
+    let numbers = Options::new().score(|s, at| s + ids.for_key(at).to_f32());
+    problem(&numbers.clone().bind(&ids, absent(I32, &[5])), SHAPE).unwrap();
+    let bytes = numbers.bind(&ids, absent(Bool, &[5]));
+    assert_refused(problem(&bytes, SHAPE), "a wider type, or read booleans with a `Slot<bool>`");
+    let truths = Options::new().score(|s, at| s + flags.for_key(at).to_i32().to_f32());
+    problem(&truths.bind(&flags, absent(Bool, &[5])), SHAPE).unwrap();
+}
+
+#[test]
 fn slots_and_tables_must_fit() {
     let slot = Slot::<f32>::new();
     let indexed = Options::new().score(|s, at| s + slot.at([at.kv()]));

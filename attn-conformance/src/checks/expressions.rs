@@ -142,7 +142,7 @@ fn slots(checks: &mut Checks) {
     checks.add("expression/slots/floats", floats).only(&[BF16]).small();
 
     let integers = |t| {
-        let [a, b, c] = [(); 3].map(|()| Slot::<i32>::new());
+        let (a, b, c) = (Slot::<i32>::new(), Slot::<i32>::new(), Slot::<bool>::new());
         let case = varied(t)?
             .bind(&a, noise(DType::I32, &[60], 50.0)?)
             .bind(&b, wide_integers(&[4, 33])?)
@@ -150,7 +150,7 @@ fn slots(checks: &mut Checks) {
             .stored(&["bound to a slot"], Storage::Reversed(3));
         case.evaluated_score(|s, at| {
             let index = a.at([at.kv() - at.row()]);
-            s + (index % 3 + b.at([at.head(), index]) + c.at([at.kv()])).to_f32()
+            s + (index % 3 + b.at([at.head(), index]) + c.at([at.kv()]).to_i32()).to_f32()
         })
     };
     checks.add("expression/slots/integers", integers).only(&[F16]).small();

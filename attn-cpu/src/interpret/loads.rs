@@ -20,8 +20,7 @@ const ROW_AXIS: usize = 2;
 macro_rules! with_integer {
     ($dtype:expr, $ty:expr, $convert:ident => $body:expr) => {
         with_integer!(@arms $dtype, $ty, $convert, $body;
-            (DType::Bool, Type::Bool) => |value: u8| truth(value != 0),
-            (DType::Bool, _) => |value: u8| u32::from(value != 0),
+            (DType::Bool, _) => |value: u8| truth(value != 0),
             (DType::I32, Type::Bool) => |value: u32| truth(value != 0),
             (DType::I32, _) => |value: u32| value,
             (DType::I64, Type::Bool) => |value: u64| truth(value != 0),

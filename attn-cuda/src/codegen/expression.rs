@@ -76,8 +76,8 @@ impl Dialect for Cuda<'_> {
         let element = format!("tensors[{tensor}].read<{}>({indices})", element_type(dtype));
         match ty {
             Type::F32 => format!("widen({element})"),
-            Type::I32 if dtype != attn_api::DType::Bool => format!("int({element})"),
-            Type::I32 | Type::Bool => format!("{element} != 0"),
+            Type::I32 => format!("int({element})"),
+            Type::Bool => format!("{element} != 0"),
         }
     }
 

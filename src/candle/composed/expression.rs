@@ -112,8 +112,7 @@ impl Expression {
                 let tensor = &at.tensors[tensor];
                 let values = match node.ty() {
                     Type::F32 => tensor.to_dtype(DType::F32)?,
-                    Type::I32 if tensor.dtype() != DType::U8 => wrap(tensor.to_dtype(DType::I64)?)?,
-                    Type::I32 => tensor.ne(0_u8)?.to_dtype(DType::I64)?,
+                    Type::I32 => wrap(tensor.to_dtype(DType::I64)?)?,
                     Type::Bool => tensor.ne(0_u8)?,
                 };
                 gather(&values, inputs)
