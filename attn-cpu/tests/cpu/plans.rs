@@ -43,6 +43,17 @@ fn hints_are_followed_or_refused() {
 }
 
 #[test]
+fn forced_splits_size_the_tile_and_have_a_limit() {
+    let tile = |keys, splits| {
+        let hints = Hints::new().with_splits(splits);
+        let plan = Attention::new().plan_with(&cpu(), placeholders(1, keys, 8), &hints);
+        plan.ok().map(|plan| plan.choice().tile().unwrap().1)
+    };
+    assert_eq!([tile(100, 4), tile(4096, 4)], [Some(25), Some(128)]);
+    assert_eq!([tile(4096, 1024), tile(4096, 1025)], [Some(4), None]);
+}
+
+#[test]
 fn one_long_sequence_is_cut_for_many_threads() {
     let splits = |rows, keys| {
         Attention::new().plan(&cpu(), placeholders(rows, keys, 64)).unwrap().choice().splits()
