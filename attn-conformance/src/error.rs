@@ -27,7 +27,7 @@ pub enum Error {
         reason: String,
     },
     /// Results were compared with a case that holds none.
-    #[error("the case holds no expected values (`out`, `lse` or a gradient)")]
+    #[error("the case holds no expected values (`out`, `lse` or a gradient), or only empty ones")]
     NothingExpected,
     /// A result is wrong. The text says where, and by how much.
     #[error("{0}")]

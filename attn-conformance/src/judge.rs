@@ -1,9 +1,11 @@
 //! Compares results with what is wanted, and says where they differ.
 
+use attn_api::DType;
+
 use crate::host_tensor::unravel;
 use crate::reference::{GradientReference, Reference, Wanted};
 use crate::storage::is_unwritten;
-use crate::tolerance::Tolerance;
+use crate::tolerance::{Rounding, Tolerance};
 use crate::{Case, Error, HostTensor, Outputs, Result};
 
 /// The most error that a sample may hold, as a share of the results' own root mean square.
@@ -69,9 +71,9 @@ impl Case {
         Ok(accuracy)
     }
 
-    /// Whether the case's file held results.
+    /// Whether the case's file held results with at least one element.
     pub fn has_expected(&self) -> bool {
-        !self.expected.is_empty()
+        self.expected.iter().any(|(_, tensor)| tensor.len() > 0)
     }
 
     /// Compares `outputs` with the results in the case's file.
@@ -81,25 +83,52 @@ impl Case {
             return Err(Error::NothingExpected);
         }
         let gradients = self.has_backward().then(|| GradientReference::whole(self, outputs));
-        let mut verdict = Verdict::default();
-        for (name, expected) in &self.expected {
-            let got = outputs.require(name)?;
-            let finite = expected.values().filter(|value| value.is_finite());
-            let squares: f64 = finite.clone().map(|value| value * value).sum();
-            let rms = (squares / finite.count().max(1) as f64).sqrt();
-            // An LSE is a logarithm: its error is absolute, and one huge row excuses no other.
-            let floor = if *name == "lse" { 1.0 } else { rms };
-            let t =
-                Tolerance::for_files(self.q.dtype()).max(Tolerance::for_files(expected.dtype()));
-            // A gradient's terms may cancel, which leaves each side an error that its size hides.
-            let bounds = gradients.as_ref().map_or(&[][..], |gradients| gradients.of(name));
-            let wanted = |(place, value): (usize, f64)| {
-                let own = bounds.get(place).map_or(0.0, |(_, want)| want.allowed);
-                (place, Wanted { value, allowed: (t * (value.abs() + floor)).max(2.0 * own) })
+        let compare = |forward: &Reference| {
+            let mut verdict = Verdict::default();
+            for (name, expected) in &self.expected {
+                // Large scores, and a gradient's terms that cancel, leave each side an error that
+                // the size of the result hides.
+                let bounds: Vec<f64> = match &gradients {
+                    _ if matches!(*name, "out" | "lse") => forward.large_score_bounds(name),
+                    Some(all) => all.of(name).iter().map(|(_, want)| want.allowed).collect(),
+                    None => Vec::new(),
+                };
+                let wanted = self.wanted_by_file(name, expected, &bounds);
+                verdict.compare(name, outputs.require(name)?, wanted);
+            }
+            verdict.finish()
+        };
+        // The reference is slow, and most files pass without it.
+        compare(&Reference::default()).or_else(|_| compare(&Reference::whole(self)))
+    }
+
+    /// Each expected element, where `bounds` has a correct kernel's error in any that need it.
+    fn wanted_by_file(
+        &self,
+        name: &str,
+        expected: &HostTensor,
+        bounds: &[f64],
+    ) -> impl Iterator<Item = (usize, Wanted)> {
+        let finite = expected.values().filter(|value| value.is_finite());
+        let squares: f64 = finite.clone().map(|value| value * value).sum();
+        let rms = (squares / finite.count().max(1) as f64).sqrt();
+        let t = Tolerance::for_files(self.q.dtype()).max(Tolerance::for_files(expected.dtype()));
+        expected.values().enumerate().map(move |(place, value)| {
+            let both_sides = 2.0 * bounds.get(place).unwrap_or(&0.0);
+            let size = value.abs() + rms;
+            let allowed = match name {
+                // It is computed in f32 whatever the inputs are. As a logarithm it has an absolute
+                // error, and one huge row excuses no other.
+                "lse" => {
+                    let computing = Tolerance::for_files(DType::F32) * (value.abs() + 1.0);
+                    computing.max(both_sides) + Rounding::to(expected.dtype()).error(value.abs())
+                }
+                // Beside a bias such as `f32::MIN`, the bound alone would let anything pass.
+                "out" => (t * size).max(both_sides.min(Tolerance::for_files(DType::BF16) * size)),
+                _ => (t * size).max(both_sides),
             };
-            verdict.compare(name, got, expected.values().enumerate().map(wanted));
-        }
-        verdict.finish()
+            (place, Wanted { value, allowed })
+        })
     }
 
     fn check_fit(&self, outputs: &Outputs) -> Result<()> {
@@ -161,6 +190,16 @@ impl Reference {
             verdict.compare("lse", lse, rows.filter(|(_, want)| !want.value.is_nan()));
         }
         verdict.finish()
+    }
+
+    /// The bound on each element of `out` or `lse`, in order, or 0 in a row of ordinary scores.
+    fn large_score_bounds(&self, name: &str) -> Vec<f64> {
+        let wanted = if name == "lse" { &self.lse } else { &self.out };
+        let bound = |(place, want): (usize, &Wanted)| {
+            let row = place / (wanted.len() / self.rows.len());
+            if self.has_large_scores[row] { want.allowed } else { 0.0 }
+        };
+        wanted.iter().enumerate().map(bound).collect()
     }
 
     /// Each wanted element, with its row-major place in `out`.

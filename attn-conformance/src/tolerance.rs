@@ -18,6 +18,9 @@ pub(crate) const SOFTCAP: f64 = bits(20);
 pub(crate) const SCORE_CHANGE: f64 = bits(19);
 /// exp2 and the few products that make a weight again from its score and the LSE.
 pub(crate) const RECOMPUTING: f64 = bits(20);
+/// The `scale * sum |q k|` up to which [`Tolerance::for_files`] covers the rounding of scores.
+/// Standard normal inputs give about `0.64 sqrt(D)`, which is 14 at the largest head size.
+pub(crate) const ORDINARY_SCORE: f64 = 24.0;
 /// From this size of LSE, a backward pass sums the row again.
 pub(crate) const LARGE_LSE: f64 = attn_api::backend::LARGE_LSE as f64;
 

@@ -43,6 +43,8 @@ pub(crate) struct Reference {
     /// `Dv` values for each row.
     pub(crate) out: Vec<Wanted>,
     pub(crate) lse: Vec<Wanted>,
+    /// For each row, whether its top score may round by more than an ordinary one does.
+    pub(crate) has_large_scores: Vec<bool>,
 }
 
 /// Where one sequence's queries, or its keys, lie in their tensor.
@@ -190,6 +192,7 @@ impl Reference {
             used.chunks(BLOCK_ROWS).for_each(|block| head.attend(block, self));
         }
         self.lse.extend(padding.iter().map(|_| Wanted::exactly(f64::NEG_INFINITY)));
+        self.has_large_scores.resize(self.lse.len(), false);
         self.out.resize(self.lse.len() * case.v.shape()[3], Wanted::exactly(0.0));
         self.rows.extend(rows.iter().map(|row| [queries.batch, head, queries.start + row]));
     }
@@ -215,6 +218,7 @@ struct RowTotals {
     /// The output's error, as a multiple of its own size.
     relative_error: f64,
     is_empty: bool,
+    is_large: bool,
 }
 
 impl<'c> Head<'c> {
@@ -284,6 +288,7 @@ impl<'c> Head<'c> {
             };
             reference.out.extend(out.row(row).iter().zip(errors.row(row)).map(wanted));
             reference.lse.push(totals.lse);
+            reference.has_large_scores.push(totals.is_large);
         }
     }
 
@@ -300,7 +305,7 @@ impl<'c> Head<'c> {
             errors.fill(0.0);
             let allowed = if max.is_finite() { Tolerance::lse(max, 0) } else { 0.0 };
             let lse = Wanted { value: self.sink, allowed };
-            return RowTotals { lse, relative_error: 0.0, is_empty: true };
+            return RowTotals { lse, relative_error: 0.0, is_empty: true, is_large: false };
         }
 
         // Only differences of scores count, so the top score's error moves to all the others.
@@ -336,7 +341,8 @@ impl<'c> Head<'c> {
         }
         let lse = max + sum.ln();
         let lse = Wanted { value: lse, allowed: Tolerance::lse(lse, keys) + top_error + drift };
-        RowTotals { lse, relative_error: drift + summing, is_empty: false }
+        let is_large = top_error > tolerance::ORDINARY_SCORE * self.tolerance.dot;
+        RowTotals { lse, relative_error: drift + summing, is_empty: false, is_large }
     }
 }
 

@@ -5,6 +5,7 @@ use std::fs;
 
 use attn_conformance::{Case, Error, Result, case_files};
 use bytemuck::{Pod, cast_slice};
+use half::bf16;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
@@ -178,6 +179,54 @@ fn wrong_expected_values_fail() {
         let checked = case.check_expected(&case.run(&emulated::correct()).unwrap());
         assert!(matches!(checked, Err(Error::Mismatch(_))), "{checked:?}");
     }
+}
+
+fn check(file: File) -> Result<()> {
+    let case = load(&file.bytes()).unwrap();
+    case.check_expected(&case.run(&emulated::correct()).unwrap()).map(drop)
+}
+
+#[test]
+fn an_lse_is_held_to_its_own_type() {
+    let keys = vec![bf16::ZERO; 4096];
+    let file = file()
+        .with("q", Dtype::BF16, &[1; 4], &[bf16::ZERO])
+        .with("k", Dtype::BF16, &[1, 1, 4096, 1], &keys)
+        .with("v", Dtype::BF16, &[1, 1, 4096, 1], &keys);
+    let single = |keys: f32| check(file.clone().with("lse", Dtype::F32, &[1; 3], &[keys.ln()]));
+    let half = |keys: f32| {
+        check(file.clone().with("lse", Dtype::BF16, &[1; 3], &[bf16::from_f32(keys.ln())]))
+    };
+    single(4096.0).and(half(4096.0)).unwrap();
+    for wrong in [single(4094.0), half(3700.0)] {
+        assert!(matches!(wrong, Err(Error::Mismatch(_))), "{wrong:?}");
+    }
+}
+
+#[test]
+fn only_large_scores_excuse_their_rounding() {
+    // Two scores about 0.3 apart, whose size alone differs from file to file.
+    let off_by = |size: f32, error: f64| {
+        let (q, k) = (1.1_f32, [size, size + 0.3]);
+        let weight = 1.0 / (1.0 + (f64::from(q) * f64::from(k[1] - k[0])).exp());
+        let file = file()
+            .with("q", Dtype::F32, &[1; 4], &[q])
+            .with("k", Dtype::F32, &[1, 1, 2, 1], &k)
+            .with("v", Dtype::F32, &[1, 1, 2, 1], &[1.0_f32, -1.0]);
+        check(file.with("out", Dtype::F64, &[1; 4], &[2.0 * weight - 1.0 + error]))
+    };
+    for size in [0.0, 15.0, 300.0, 1000.0, 3000.0, 7000.0] {
+        off_by(size, 0.0).unwrap_or_else(|error| panic!("{size}: {error}"));
+    }
+    for (size, error) in [(0.0, 1e-5), (15.0, 1e-5), (300.0, 3e-3), (1e30, 0.01)] {
+        assert!(matches!(off_by(size, error), Err(Error::Mismatch(_))), "{size}");
+    }
+}
+
+#[test]
+fn empty_expected_values_check_nothing() {
+    let empty = |file: File, name| file.with::<f32>(name, Dtype::F32, &[2, 2, 0, 1], &[]);
+    assert!(matches!(check(empty(empty(file(), "q"), "out")), Err(Error::NothingExpected)));
 }
 
 #[test]
