@@ -71,6 +71,9 @@ fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let folder = path.parent().filter(|_| !path.exists() || path.is_file());
     let folder = folder.ok_or_else(|| io::Error::other("it is not a regular file"))?;
     let mut file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
+    if let Ok(older) = fs::metadata(&path) {
+        file.as_file().set_permissions(older.permissions())?;
+    }
     file.write_all(bytes)?;
     file.as_file().sync_all()?;
     file.persist(&path)?;

@@ -249,3 +249,17 @@ fn results_are_saved_whole_or_not_at_all() {
     fs::write(folder.path().join("README.md"), "").unwrap();
     assert_eq!(case_files(&folder).unwrap(), [path]);
 }
+
+#[cfg(unix)]
+#[test]
+fn a_replaced_file_keeps_its_mode() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let outputs = load(&file().bytes()).unwrap().run(&emulated::correct()).unwrap();
+    let stored = tempfile::NamedTempFile::new().unwrap();
+    for mode in [0o600, 0o666] {
+        fs::set_permissions(&stored, fs::Permissions::from_mode(mode)).unwrap();
+        outputs.save(&stored).unwrap();
+        assert_eq!(fs::metadata(&stored).unwrap().permissions().mode() & 0o777, mode);
+    }
+}
