@@ -42,4 +42,4 @@ pub use host_tensor::HostTensor;
 pub use judge::Accuracy;
 pub use mask_check::check_mask;
 pub use resident::{Outputs, Resident};
-pub use suite::{Failure, Progress, Report, Suite, Survey, assert_conforms};
+pub use suite::{Failure, Progress, Report, Suite, Survey, assert_conforms, required_backends};

@@ -1,6 +1,7 @@
 //! Compiles a pairwise sample of the kernel variants. It needs NVRTC, but no GPU.
 
 use std::collections::HashSet;
+use std::io::Write;
 
 use attn_api::backend::Problem;
 use attn_api::expr::Table;
@@ -69,7 +70,8 @@ impl Sample {
             Err(error @ Error::Unavailable { .. })
                 if std::env::var_os("ATTN_REQUIRE_NVRTC").is_none() =>
             {
-                eprintln!("skipped: {error}");
+                // Written directly, since the harness hides what a passing test prints.
+                writeln!(std::io::stderr().lock(), "SKIPPED: {error}").unwrap();
                 None
             }
             compiled => Some(compiled.unwrap_or_else(|error| panic!("{self:?}: {error}"))),

@@ -1,6 +1,7 @@
 //! What only a GPU can show. Each test says that it was skipped where there is none, unless
 //! `ATTN_REQUIRE` names `cuda`.
 
+use std::io::Write;
 use std::sync::Arc;
 
 use attn_api::{Attention, AttentionBackend, DType, Error, Hints, Tensor, Tensors, View};
@@ -16,7 +17,8 @@ fn open() -> Option<Arc<dyn AttentionBackend>> {
                 matches!(error, Error::Unavailable { .. }) && !required.contains("cuda"),
                 "{error}"
             );
-            eprintln!("skipped: {error}");
+            // Written directly, since the harness hides what a passing test prints.
+            writeln!(std::io::stderr().lock(), "SKIPPED: {error}").unwrap();
             None
         }
     }

@@ -4,6 +4,7 @@ mod far_rows;
 mod report;
 mod trial;
 
+use std::io::{self, Write};
 use std::num::NonZero;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -15,6 +16,14 @@ use crate::checks::{self, Check};
 pub use report::{Failure, Report, Survey};
 use trial::Trial;
 
+/// The backends that may not be skipped: the names, between commas, in the environment variable
+/// `ATTN_REQUIRE`.
+pub fn required_backends() -> Vec<String> {
+    let names = env::var_os("ATTN_REQUIRE").unwrap_or_default();
+    let names = names.to_string_lossy();
+    names.split([',', ' ']).filter(|name| !name.is_empty()).map(Into::into).collect()
+}
+
 /// Runs the whole suite on `backend`, and prints the report.
 ///
 /// # Panics
@@ -24,7 +33,8 @@ use trial::Trial;
 pub fn assert_conforms(backend: &Arc<dyn AttentionBackend>) {
     let report = Suite::new().run(backend);
     assert!(report.is_success(), "{report}");
-    println!("{report}");
+    // Written directly, since the harness would hide what was skipped or declined.
+    writeln!(io::stderr().lock(), "{report}").expect("standard error is open");
 }
 
 /// A check that has just finished.
@@ -140,9 +150,8 @@ impl<'a> Suite<'a> {
     /// Runs the checks on every registered backend. One with no device is skipped, unless the
     /// environment variable `ATTN_REQUIRE`, a list of names between commas, has it.
     pub fn run_registered(&self) -> Survey {
-        let required = env::var_os("ATTN_REQUIRE").unwrap_or_default();
-        let required = required.to_string_lossy();
-        let names: Vec<&str> = required.split([',', ' ']).filter(|name| !name.is_empty()).collect();
+        let required = required_backends();
+        let names: Vec<&str> = required.iter().map(String::as_str).collect();
         self.run_registered_requiring(&names)
     }
 
