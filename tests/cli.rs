@@ -40,9 +40,14 @@ impl Folder {
         fs::write(self.path(name), safetensors::serialize(views, Some(options)).unwrap()).unwrap();
     }
 
-    fn run(&self, line: &str) -> Outcome {
+    fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_attn-kit"));
-        let output = command.args(line.split_whitespace()).current_dir(&self.0).output().unwrap();
+        command.args(line.split_whitespace()).current_dir(&self.0);
+        command
+    }
+
+    fn run(&self, line: &str) -> Outcome {
+        let output = self.command(line).output().unwrap();
         let [stdout, stderr] =
             [output.stdout, output.stderr].map(|s| String::from_utf8(s).unwrap());
         Outcome { code: output.status.code(), stdout, stderr }
@@ -152,6 +157,63 @@ fn check_fails_unless_every_case_is_right() {
     fs::write(folder.path("damaged.safetensors"), "").unwrap();
     let report = folder.refuses("check --backend cpu .", 1, "cpu: 1 passed, 2 failed").stdout;
     assert!(report.contains("off.safetensors") && report.contains("damaged.safetensors"));
+}
+
+#[test]
+fn check_goes_on_past_a_path_with_no_case() {
+    let folder = Folder::new();
+    folder.write_case("right", CAUSAL, Some([2.0, 3.0, 5.0]));
+    let report = folder.refuses("check absent . right", 1, "cpu: 1 passed, 2 failed").stdout;
+    assert!(report.contains("FAILED: absent"), "{report}");
+}
+
+#[test]
+fn check_fails_without_a_required_backend() {
+    let folder = Folder::new();
+    folder.write_case("right", CAUSAL, Some([2.0, 3.0, 5.0]));
+    let requiring = |names, line| folder.command(line).env("ATTN_REQUIRE", names).output().unwrap();
+    assert!(requiring("cpu", "check right").status.success());
+    for line in ["check", "check right", "check --backend cpu right"] {
+        let output = requiring("cpu,tpu", line);
+        assert_eq!(output.status.code(), Some(1), "{line}");
+        assert!(String::from_utf8_lossy(&output.stderr).contains("ATTN_REQUIRE names `tpu`"));
+    }
+}
+
+#[cfg(not(feature = "cuda"))]
+#[test]
+fn a_backend_left_out_of_the_build_names_its_feature() {
+    let folder = Folder::new();
+    folder.write_case("case", CAUSAL, None);
+    for line in ["bench", "bench --json", "check", "check case", "run case -o results"] {
+        folder.refuses(&format!("{line} --backend cuda"), 1, "cargo feature `cuda`");
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_case_may_come_through_a_pipe() {
+    use std::io::Write;
+
+    let folder = Folder::new();
+    folder.write_case("case", CAUSAL, Some([2.0, 3.0, 5.0]));
+    for line in ["run /dev/stdin -o results", "check /dev/stdin"] {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        writer.write_all(&fs::read(folder.path("case")).unwrap()).unwrap();
+        drop(writer);
+        let output = folder.command(line).stdin(reader).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+    }
+    assert!(folder.path("results").is_file());
+}
+
+#[test]
+fn a_reader_that_leaves_stops_it_quietly() {
+    for line in ["devices", "check absent", "bench --backend cpu --json --shape 1,1,1,4,4,8"] {
+        let (_, writer) = std::io::pipe().unwrap();
+        let output = Folder::new().command(line).stdout(writer).output().unwrap();
+        assert_eq!((output.status.code(), &output.stderr[..]), (Some(141), &[][..]), "{line}");
+    }
 }
 
 #[test]

@@ -1,15 +1,18 @@
 //! `attn-kit check`.
 
 use std::io::{Write, stdout};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
-use attn_conformance::{Case, Error, Suite, case_files};
+use anyhow::{Context, Result, ensure};
+use attn_conformance::{Case, Error, Suite, case_files, required_backends};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::{Backend, named_or_all};
+use crate::{Backend, named, named_or_all};
 
 pub fn check(backend: Option<&str>, cases: &[PathBuf]) -> Result<()> {
+    for name in required_backends() {
+        named(&name).with_context(|| format!("ATTN_REQUIRE names `{name}`"))?;
+    }
     let has_passed =
         if cases.is_empty() { run_suite(backend)? } else { check_cases(backend, cases)? };
     ensure!(has_passed, "the check failed");
@@ -26,7 +29,7 @@ fn run_suite(backend: Option<&str>) -> Result<bool> {
     });
     let (has_passed, report) = match backend {
         Some(name) => {
-            let report = suite.run(&attn_kit::registry::named(name)?);
+            let report = suite.run(&named(name)?);
             (report.is_success(), report.to_string())
         }
         None => {
@@ -40,31 +43,49 @@ fn run_suite(backend: Option<&str>) -> Result<bool> {
 }
 
 fn check_cases(backend: Option<&str>, paths: &[PathBuf]) -> Result<bool> {
-    let files = paths.iter().map(case_files).collect::<Result<Vec<_>, _>>()?.concat();
-    let mut all_passed = true;
-    for backend in named_or_all(backend)? {
-        let bar = progress_bar(files.len()).with_prefix(backend.name().to_owned());
-        let mut failed = 0;
-        for file in bar.wrap_iter(files.iter()) {
-            bar.set_message(file.display().to_string());
-            if let Err(fault) = check_case(&backend, file) {
-                failed += 1;
-                bar.suspend(|| writeln!(stdout(), "FAILED on {}: {fault}", backend.name()))?;
+    let backends = named_or_all(backend)?;
+    // A path that gives no files counts as one failed case.
+    let mut files = Vec::new();
+    for path in paths {
+        match case_files(path) {
+            Ok(found) => files.extend(found.into_iter().map(Ok)),
+            Err(error) => files.push(Err(error)),
+        }
+    }
+    let total = files.len();
+    let (bar, mut passed) = (progress_bar(total), vec![0; backends.len()]);
+    for file in bar.wrap_iter(files.into_iter()) {
+        // Read once for all backends, since it may be a pipe.
+        let (case, file) = match file.and_then(|file| Ok((Case::load(&file)?, file))) {
+            Ok((case, file)) => (case, file.display().to_string()),
+            Err(error) => {
+                bar.suspend(|| writeln!(stdout(), "FAILED: {error}"))?;
+                continue;
+            }
+        };
+        bar.set_message(file.clone());
+        for (backend, passed) in backends.iter().zip(&mut passed) {
+            let name = backend.name();
+            match check_case(backend, &case) {
+                Ok(()) => *passed += 1,
+                Err(why) => {
+                    bar.suspend(|| writeln!(stdout(), "FAILED on {name}: {file}: {why}"))?
+                }
             }
         }
-        bar.finish_and_clear();
-        writeln!(stdout(), "{}: {} passed, {failed} failed", backend.name(), files.len() - failed)?;
-        all_passed &= failed == 0;
     }
-    Ok(all_passed)
+    bar.finish_and_clear();
+    for (backend, passed) in backends.iter().zip(&passed) {
+        writeln!(stdout(), "{}: {passed} passed, {} failed", backend.name(), total - passed)?;
+    }
+    Ok(passed.iter().all(|&passed| passed == total))
 }
 
-/// What is wrong with the file or with its results, starting with the file's name.
-fn check_case(backend: &Backend, file: &Path) -> Result<(), String> {
-    let case = Case::load(file).map_err(|error| error.to_string())?;
-    let outputs = if case.has_expected() { case.run(backend) } else { Err(Error::NothingExpected) };
-    let accuracy = outputs.and_then(|outputs| case.check_expected(&outputs));
-    accuracy.map(drop).map_err(|error| format!("{}: {error}", file.display()))
+fn check_case(backend: &Backend, case: &Case) -> Result<(), Error> {
+    if !case.has_expected() {
+        return Err(Error::NothingExpected);
+    }
+    case.check_expected(&case.run(backend)?).map(drop)
 }
 
 fn progress_bar(len: usize) -> ProgressBar {

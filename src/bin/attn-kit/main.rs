@@ -3,17 +3,22 @@
 mod bench;
 mod check;
 
-use std::io::{Write, stdout};
+use std::io::{self, ErrorKind, Write, stdout};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use attn_conformance::Case;
 use attn_kit::{AttentionBackend, Error, registry};
 use clap::{Parser, Subcommand};
 
 type Backend = Arc<dyn AttentionBackend>;
+
+/// The backends that a cargo feature of the same name adds.
+const OPTIONAL_BACKENDS: [&str; 2] = ["cpu", "cuda"];
+/// What a shell reports for a program whose reader has left.
+const BROKEN_PIPE: u8 = 141;
 
 /// Runs, checks and times attention on this machine's devices.
 #[derive(Parser)]
@@ -60,6 +65,10 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::bench(&arguments),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
+    // Quiet, but no success: a check may have been cut short.
+    if error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == ErrorKind::BrokenPipe) {
+        return BROKEN_PIPE.into();
+    }
     eprintln!("error: {error:#}");
     ExitCode::FAILURE
 }
@@ -81,21 +90,31 @@ fn devices() -> Result<()> {
 
 fn run(case: &Path, out: &Path, backend: Option<&str>) -> Result<()> {
     let loaded = Case::load(case)?;
-    let is_same_file = out.canonicalize().ok() == Some(case.canonicalize()?);
+    // A pipe has no canonical path.
+    let is_same_file = case.canonicalize().is_ok_and(|case| out.canonicalize().ok() == Some(case));
     ensure!(!is_same_file, "{} is the case itself, whose inputs would be lost", out.display());
     let backend = named_or_best(backend)?;
     let outputs = loaded.run(&backend).with_context(|| case.display().to_string())?;
     Ok(outputs.save(out)?)
 }
 
+fn named(name: &str) -> Result<Backend> {
+    match registry::named(name) {
+        Err(error @ Error::UnknownBackend { .. }) if OPTIONAL_BACKENDS.contains(&name) => {
+            bail!("{error}; build with the cargo feature `{name}`: --features cli,{name}")
+        }
+        opened => Ok(opened?),
+    }
+}
+
 fn named_or_best(name: Option<&str>) -> Result<Backend> {
-    Ok(name.map_or_else(registry::best, registry::named)?)
+    name.map_or_else(|| Ok(registry::best()?), named)
 }
 
 /// The named backend, or else every available one. Each missing one is reported as skipped.
 fn named_or_all(name: Option<&str>) -> Result<Vec<Backend>> {
     if let Some(name) = name {
-        return Ok(vec![registry::named(name)?]);
+        return Ok(vec![named(name)?]);
     }
     // Fails, with every backend's reason, if there is none.
     registry::best()?;
