@@ -1,9 +1,11 @@
+use std::any::Any;
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use crate::Result;
 use crate::backend::{Problem, Sequence};
 use crate::expr::{Bool, Coords};
+use crate::limits::{self, MAX_OPERATIONS};
 
 /// Says which keys each query sees.
 ///
@@ -44,7 +46,10 @@ pub trait SparseMask: Send + Sync + 'static {
     where
         Self: Sized,
     {
-        CombinedMask(Combination::And(Arc::new(self), Arc::new(other)))
+        CombinedMask::new(
+            depth(&self).max(depth(&other)),
+            Combination::And(Arc::new(self), Arc::new(other)),
+        )
     }
 
     /// Keeps what either mask keeps.
@@ -52,7 +57,10 @@ pub trait SparseMask: Send + Sync + 'static {
     where
         Self: Sized,
     {
-        CombinedMask(Combination::Or(Arc::new(self), Arc::new(other)))
+        CombinedMask::new(
+            depth(&self).max(depth(&other)),
+            Combination::Or(Arc::new(self), Arc::new(other)),
+        )
     }
 
     /// Keeps what this mask hides.
@@ -60,7 +68,7 @@ pub trait SparseMask: Send + Sync + 'static {
     where
         Self: Sized,
     {
-        CombinedMask(Combination::Not(Arc::new(self)))
+        CombinedMask::new(depth(&self), Combination::Not(Arc::new(self)))
     }
 }
 
@@ -80,7 +88,21 @@ impl<M: SparseMask + ?Sized> SparseMask for Arc<M> {
 
 /// The result of [`SparseMask::and`], [`or`](SparseMask::or) or [`not`](SparseMask::not).
 #[derive(Clone)]
-pub struct CombinedMask(Combination);
+pub struct CombinedMask {
+    /// `None` past the limit, where a chain is refused anyway and would be too deep to drop.
+    parts: Option<Combination>,
+    depth: usize,
+}
+
+fn depth(mask: &dyn Any) -> usize {
+    mask.downcast_ref::<CombinedMask>().map_or(0, |mask| mask.depth)
+}
+
+impl CombinedMask {
+    fn new(inner_depth: usize, parts: Combination) -> Self {
+        Self { parts: (inner_depth < MAX_OPERATIONS).then_some(parts), depth: inner_depth + 1 }
+    }
+}
 
 #[derive(Clone)]
 enum Combination {
@@ -91,7 +113,8 @@ enum Combination {
 
 impl SparseMask for CombinedMask {
     fn keep<'t>(&self, at: Coords<'t>) -> Bool<'t> {
-        match &self.0 {
+        let Some(parts) = &self.parts else { return at.constant(false) };
+        match parts {
             Combination::And(a, b) => at.kept_by(a) & at.kept_by(b),
             Combination::Or(a, b) => at.kept_by(a) | at.kept_by(b),
             Combination::Not(a) => !at.kept_by(a),
@@ -99,7 +122,14 @@ impl SparseMask for CombinedMask {
     }
 
     fn check(&self, problem: &Problem) -> Result<()> {
-        match &self.0 {
+        let Some(parts) = &self.parts else {
+            return limits::check(
+                "the number of operations in an expression",
+                self.depth,
+                MAX_OPERATIONS,
+            );
+        };
+        match parts {
             Combination::And(a, b) | Combination::Or(a, b) => {
                 a.check(problem).and_then(|()| b.check(problem))
             }

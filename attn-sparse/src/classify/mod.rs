@@ -6,7 +6,7 @@ mod table_bounds;
 use std::ops::Range;
 
 use attn_api::backend::{Problem, Sequence};
-use attn_api::ir::{Coord, Op, Program, Type};
+use attn_api::ir::{BinaryOp, Coord, Op, Program, Type};
 use attn_api::{Coverage, Region};
 
 use interval::Interval;
@@ -25,6 +25,8 @@ pub struct Classifier<'p> {
     queries: Option<(Sequence, Range<usize>, Range<usize>)>,
     /// Whether each node's bounds can change when only the keys do.
     follows_keys: Vec<bool>,
+    /// Scratch for `may_sharpen`.
+    sharpens: Vec<bool>,
     took_shortcut: bool,
 }
 
@@ -40,7 +42,15 @@ impl<'p> Classifier<'p> {
             follows_keys.push(reads_keys || node.op().inputs().any(|id| follows_keys[id.index()]));
         }
         let values = vec![Interval::AnyFloat; follows_keys.len()];
-        Self { problem, tables, values, queries: None, follows_keys, took_shortcut: false }
+        Self {
+            problem,
+            tables,
+            values,
+            queries: None,
+            follows_keys,
+            sharpens: Vec::new(),
+            took_shortcut: false,
+        }
     }
 
     /// What the band and the mask program keep together. A region with no scores is `Empty`.
@@ -80,6 +90,37 @@ impl<'p> Classifier<'p> {
             self.values[index] = value;
         }
         self.values.last().map_or(Coverage::Partial, Interval::coverage)
+    }
+
+    /// Whether some tile of the region just classified could get a better answer than the whole.
+    /// None can where the doubt comes from the rows, a tensor, or a period that every tile spans.
+    pub(crate) fn may_sharpen(&mut self, region: &Region, tile_keys: usize) -> bool {
+        let Some(program) = self.problem.mask() else { return false };
+        let wraps_in_every_tile = |dividend, divisor| match (dividend, divisor) {
+            (Interval::Ints(low, high), Interval::Ints(least, most)) => {
+                high - low + 1 >= region.keys().len() as i64 && most.max(-least) <= tile_keys as i64
+            }
+            _ => false,
+        };
+        self.sharpens.clear();
+        for (index, node) in program.nodes().iter().enumerate() {
+            let sharpens = match (node.op(), self.values[index]) {
+                (_, Interval::Ints(low, high)) if low == high => false,
+                (Op::Coord(coord), _) => coord == Coord::Kv,
+                (Op::Binary(BinaryOp::Rem, a, b), _)
+                    if wraps_in_every_tile(self.values[a.index()], self.values[b.index()]) =>
+                {
+                    self.sharpens[b.index()]
+                }
+                (op, _) => {
+                    !matches!(op, Op::Load { .. })
+                        && op.inputs().any(|id| self.sharpens[id.index()])
+                        || node.ty() == Type::Bool && program.shortcut(index, region).is_some()
+                }
+            };
+            self.sharpens.push(sharpens);
+        }
+        self.sharpens.last() == Some(&true)
     }
 
     /// Whether any answer so far came from a mask's own `classify`.

@@ -64,8 +64,8 @@ impl BlockList {
         }))
     }
 
-    /// Each row keeps the share `density` of its blocks, rounded to the nearest count. A seed
-    /// gives the same blocks on every platform.
+    /// Each row keeps the share `density` of its blocks, rounded to the nearest count, and one
+    /// at least unless the share is 0. A seed gives the same blocks on every platform.
     pub fn random(
         lengths: [usize; 2],
         block: [usize; 2],
@@ -79,7 +79,8 @@ impl BlockList {
             ));
         }
         Self(Bitmap::new(lengths, block, &seed.into(), |&seed, mut row| {
-            row.keep_random((density * row.blocks as f64).round() as usize, seed);
+            let share = density * row.blocks as f64;
+            row.keep_random(share.round().max(share.min(1.0).ceil()) as usize, seed);
             Ok(())
         }))
     }

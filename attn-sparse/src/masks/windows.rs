@@ -157,7 +157,8 @@ pub struct KeyRange {
 }
 
 impl KeyRange {
-    /// Keeps `start <= j < end`. The end may lie past the last key.
+    /// Keeps `start <= j < end`. The end may lie past the last key. As with a Rust range, an
+    /// end that is not after the start keeps nothing.
     pub fn new(start: impl Into<Per<usize>>, end: impl Into<Per<usize>>) -> Self {
         Self { start: Numbers::new(start), end: Numbers::new(end) }
     }

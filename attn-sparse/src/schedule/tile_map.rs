@@ -148,7 +148,9 @@ impl Search<'_, '_> {
         let region = Region::new(self.sequence, self.heads.clone(), queries.clone(), keys);
         match self.classifier.classify_program(&region) {
             Coverage::Empty => Ok(()),
-            Coverage::Partial if tiles.len() > 1 => {
+            Coverage::Partial
+                if tiles.len() > 1 && self.classifier.may_sharpen(&region, self.tiling.keys()) =>
+            {
                 let middle = tiles.start + tiles.len() / 2;
                 self.bisect(queries, tiles.start..middle, found)?;
                 self.bisect(queries, middle..tiles.end, found)

@@ -91,10 +91,7 @@ impl MaskName {
                 let parents = (0..rows).map(|node| Some(node.checked_sub(1)? / 2));
                 Arc::new(Tree::new(&parents.collect::<Vec<_>>()))
             }
-            Self::RandomBlocks => {
-                let density = f64::max(0.1, 1.0 / keys.div_ceil(128) as f64);
-                Arc::new(BlockList::random([rows, keys], [128, 128], density, 0))
-            }
+            Self::RandomBlocks => Arc::new(BlockList::random([rows, keys], [128, 128], 0.1, 0)),
             Self::KeyRange | Self::KeyPadding => Arc::new(KeyRange::new(0, unpadded(keys))),
         }
     }
