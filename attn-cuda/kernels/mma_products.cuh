@@ -5,14 +5,8 @@ constexpr bool IS_TF32 = SAME<Weight, float>;
 // A step of the inner dimension is 32 bytes. Rows are padded to an odd number of 16-byte chunks,
 // so that the eight rows of a matrix fall in different banks.
 constexpr int CHUNK = 16 / sizeof(Weight);
-constexpr int HEAD_STEPS = ceil_div(HEAD_SIZE, 2 * CHUNK);
-constexpr int WARP_FEATURES = round_up(ceil_div(VALUE_SIZE, VALUE_WARPS), 16);
-constexpr int HEAD_PITCH = 32 * HEAD_STEPS + 16;
-constexpr int VALUE_PITCH = VALUE_WARPS * WARP_FEATURES * sizeof(Weight) + 16;
 
-// Each warp holds this many fragments of 16 rows.
-constexpr int FRAGMENTS = ROWS * VALUE_WARPS / WARPS / 16;
-constexpr int OUTPUTS = WARP_FEATURES / 2;
+constexpr __device__ int pitch_of(int features) { return round_up(features, 2 * CHUNK) * sizeof(Weight) + 16; }
 
 DEVICE void load_matrices_transposed(u32 (&words)[4], u32 address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -57,23 +51,26 @@ struct SplitOperand {
     }
 };
 
-// s = Q K^T, from the shared addresses of the warp's first query and of the first key.
+// s += Q K^T over `SIZE` features, from the shared addresses of the warp's first query and of the
+// first key. The warp holds `FRAGMENTS` times 16 rows.
+template <int SIZE, int PITCH, int FRAGMENTS>
 DEVICE void multiply_keys(float (&s)[FRAGMENTS][SCORES], u32 queries, u32 keys) {
-    queries += lane() % 16 * HEAD_PITCH + lane() / 16 * 16;
-    keys += (lane() % 8 + lane() / 16 * 8) * HEAD_PITCH + lane() / 8 % 2 * 16;
+    constexpr int STEPS = ceil_div(SIZE, 2 * CHUNK);
+    queries += lane() % 16 * PITCH + lane() / 16 * 16;
+    keys += (lane() % 8 + lane() / 16 * 8) * PITCH + lane() / 8 % 2 * 16;
     float small[FRAGMENTS][SCORES]{};
-    constexpr int UNROLLED_STEPS = HEAD_STEPS <= 16 ? HEAD_STEPS : 4;
+    constexpr int UNROLLED_STEPS = STEPS <= 16 ? STEPS : 4;
 #pragma unroll UNROLLED_STEPS
-    for (int step = 0; step < HEAD_STEPS; ++step) {
+    for (int step = 0; step < STEPS; ++step) {
         u32 q[FRAGMENTS][4];
         SplitOperand split[FRAGMENTS];
         UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
-            load_matrices(q[f], queries + 16 * f * HEAD_PITCH + 32 * step);
+            load_matrices(q[f], queries + 16 * f * PITCH + 32 * step);
             split[f].set(q[f]);
         }
         UNROLL for (int pair = 0; pair < KEYS / 16; ++pair) {
             u32 k[4];
-            load_matrices(k, keys + 16 * pair * HEAD_PITCH + 32 * step);
+            load_matrices(k, keys + 16 * pair * PITCH + 32 * step);
             UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
                 UNROLL for (int half = 0; half < 2; ++half) {
                     const int i = 8 * pair + 4 * half;
@@ -89,19 +86,19 @@ DEVICE void multiply_keys(float (&s)[FRAGMENTS][SCORES], u32 queries, u32 keys) 
 }
 
 // out += P V for 16-bit values. Weights packed in pairs are already the left operand.
-template <class Half>
+template <int PITCH, int FRAGMENTS, int OUTPUTS, class Half>
 DEVICE void multiply_values(float (&out)[FRAGMENTS][OUTPUTS], const float (&s)[FRAGMENTS][SCORES],
                             const Half* values) {
-    const u32 address = shared_address(values) + lane() % 16 * VALUE_PITCH + lane() / 16 * 16;
+    const u32 address = shared_address(values) + lane() % 16 * PITCH + lane() / 16 * 16;
     UNROLL for (int step = 0; step < KEYS / 16; ++step) {
         u32 weights[FRAGMENTS][4];
         UNROLL for (int n = 0; n < 4 * FRAGMENTS; ++n) {
             const float* pair = s[n / 4] + 8 * step + 2 * (n % 4);
             weights[n / 4][n % 4] = pack<Half>(pair[0], pair[1]);
         }
-        UNROLL for (int pair = 0; pair < WARP_FEATURES / 16; ++pair) {
+        UNROLL for (int pair = 0; pair < OUTPUTS / 8; ++pair) {
             u32 v[4];
-            load_matrices_transposed(v, address + 16 * step * VALUE_PITCH + 32 * pair);
+            load_matrices_transposed(v, address + 16 * step * PITCH + 32 * pair);
             UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
                 mma(out[f] + 8 * pair, weights[f], v[0], v[1]);
                 mma(out[f] + 8 * pair + 4, weights[f], v[2], v[3]);
@@ -112,10 +109,11 @@ DEVICE void multiply_values(float (&out)[FRAGMENTS][OUTPUTS], const float (&s)[F
 
 // out += P V for f32 values. The inner dimension is reordered so that weights stay in their
 // threads. Each tile is summed apart and added with rounding, or truncation would build up.
+template <int PITCH, int FRAGMENTS, int OUTPUTS>
 DEVICE void multiply_values(float (&out)[FRAGMENTS][OUTPUTS], const float (&s)[FRAGMENTS][SCORES],
                             const float* values) {
-    constexpr int PITCH = VALUE_PITCH / 4;
-    const u32* words = reinterpret_cast<const u32*>(values) + 2 * (lane() % 4) * PITCH + lane() / 4;
+    constexpr int WORDS = PITCH / 4;
+    const u32* words = reinterpret_cast<const u32*>(values) + 2 * (lane() % 4) * WORDS + lane() / 4;
     SplitOperand weights[FRAGMENTS][KEYS / 8];
     UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
         UNROLL for (int step = 0; step < KEYS / 8; ++step) {
@@ -123,13 +121,13 @@ DEVICE void multiply_values(float (&out)[FRAGMENTS][OUTPUTS], const float (&s)[F
             weights[f][step].set({bits(0), bits(2), bits(1), bits(3)});
         }
     }
-    UNROLL for (int pair = 0; pair < WARP_FEATURES / 16; ++pair) {
+    UNROLL for (int pair = 0; pair < OUTPUTS / 8; ++pair) {
         float large[FRAGMENTS][8]{}, small[FRAGMENTS][8]{};
         UNROLL for (int n = 0; n < KEYS / 4; ++n) {
             const int step = n / 2, half = n % 2;
-            const u32* v = words + 8 * step * PITCH + 16 * pair + 8 * half;
+            const u32* v = words + 8 * step * WORDS + 16 * pair + 8 * half;
             UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
-                weights[f][step].multiply(large[f] + 4 * half, small[f] + 4 * half, v[0], v[PITCH]);
+                weights[f][step].multiply(large[f] + 4 * half, small[f] + 4 * half, v[0], v[WORDS]);
             }
         }
         UNROLL for (int n = 0; n < 8 * FRAGMENTS; ++n) {

@@ -16,7 +16,6 @@ template <class A> constexpr bool SAME<A, A> = true;
 
 #define INF __int_as_float(0x7f800000)
 constexpr float LOG2_E = 1.4426950408889634f;
-constexpr float LN_2 = 0.6931471805599453f;
 constexpr u32 ALL_LANES = 0xffffffff;
 
 constexpr __device__ int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -84,4 +83,14 @@ DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 DEVICE void load_matrices(u32 (&words)[4], u32 address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address));
+}
+
+DEVICE float warp_max(float value) {
+    for (int step = 16; step > 0; step /= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, step));
+    return value;
+}
+
+DEVICE float warp_sum(float value) {
+    for (int step = 16; step > 0; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+    return value;
 }

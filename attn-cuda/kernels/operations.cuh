@@ -2,6 +2,10 @@
 
 struct At { int batch, head, kvhead, q, row, kv, qlen, kvlen; };
 
+// One of the expression's programs at one score. The compiler merges the row's and key's terms.
+#define EVALUATE(name, score, at) \
+    expression.name##_at(score, expression.name##_row(at), expression.name##_key(at))
+
 // The two structures below mirror `arguments.rs`.
 struct Table {
     const u32* words;
@@ -16,7 +20,11 @@ struct Lookup {
     int last[4];
 
     template <class T> DEVICE T read(int a, int b, int c, int d) const {
-        return static_cast<const T*>(data)[step(0, a) + step(1, b) + step(2, c) + step(3, d)];
+        return static_cast<const T*>(data)[offset(a, b, c, d)];
+    }
+
+    DEVICE i64 offset(int a, int b, int c, int d) const {
+        return step(0, a) + step(1, b) + step(2, c) + step(3, d);
     }
 
     DEVICE i64 step(int axis, int index) const {

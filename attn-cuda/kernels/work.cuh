@@ -28,8 +28,8 @@ struct Params {
     int lower, upper, sink_type, partial_rows;
     int q_len, kv_len, q_offset, row_tiles;
     int units, last_units, splits, fold_bits;
-    float scale;
-    int zero;
+    float scale, dropout_factor;
+    int zero[2];
 };
 
 constexpr bool IS_FP8 = SAME<Input, f8e4m3>;
@@ -147,4 +147,21 @@ struct Row {
 // The first key of an item's sequence and head, in K or V.
 DEVICE const Input* first_key(const Tensor& tensor, const Params& p, const Item& item) {
     return tensor.at<Input>(item.kv_batch, u32(item.head) / p.group, item.kv_start);
+}
+
+// A row's softmax denominator is `sum * exp(peak)`. The two stay apart, since in f32 a large peak
+// would swallow the logarithm of the sum.
+struct alignas(8) Mass {
+    float peak, sum;
+
+    // The denominator over `exp(top)`, for a top that is not below the peak.
+    DEVICE float under(float top) const {
+        return sum * (peak == top ? 1.0f : fast_exp2((peak - top) * LOG2_E));
+    }
+};
+
+DEVICE float sink_logit(const Params& p, int head) {
+    if (p.sink_type == 0) return *p.sinks.at<float>(0, head, 0);
+    if (p.sink_type == 1) return widen(*p.sinks.at<f16>(0, head, 0));
+    return widen(*p.sinks.at<bf16>(0, head, 0));
 }

@@ -3,13 +3,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use attn_api::backend::{Prepared, Problem};
+use attn_api::backend::{BackwardProblem, Prepared, Problem};
 use attn_api::{AttentionBackend, Feature, Features, Hints, Memory, Result, View};
 use cudarc::driver::CudaStream;
 
 use crate::device::Device;
 use crate::errors::DriverResult;
-use crate::select::{self, Family};
+use crate::select::{self, Family, Pass};
 use crate::{CudaMemory, NAME, launch, timing};
 
 /// Attention on one NVIDIA GPU, in the order of one stream.
@@ -61,8 +61,18 @@ impl CudaBackend {
 pub(crate) fn features() -> Features {
     use Feature::*;
     let inputs = [F32, F16, BF16, F8E4M3];
-    let options =
-        [GroupedHeads, SequenceLengths, Ragged, Band, MaskExpression, ScoreExpression, Sinks, Lse];
+    let options = [
+        GroupedHeads,
+        SequenceLengths,
+        Ragged,
+        Band,
+        MaskExpression,
+        ScoreExpression,
+        Sinks,
+        Lse,
+        Dropout,
+        Backward,
+    ];
     Features::new(inputs.into_iter().chain(options), 512)
 }
 
@@ -84,8 +94,13 @@ impl AttentionBackend for CudaBackend {
     }
 
     fn plan(&self, problem: &Problem, hints: &Hints) -> Result<Prepared> {
-        let selection = select::select(problem, hints, self.device.target)?;
-        launch::prepare(&self.device, &self.stream, problem, hints, selection)
+        let selection = select::select(Pass::Forward(problem), hints, self.device.target)?;
+        launch::forward::prepare(&self.device, &self.stream, problem, hints, &selection)
+    }
+
+    fn plan_backward(&self, problem: &BackwardProblem, hints: &Hints) -> Result<Prepared> {
+        let selection = select::select(Pass::Backward(problem), hints, self.device.target)?;
+        launch::backward::prepare(&self.device, &self.stream, problem, hints, &selection)
     }
 
     fn families(&self) -> Vec<&'static str> {

@@ -6,9 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{env, fs};
 
 use attn_api::Result;
-use attn_api::backend::Problem;
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUfunction_attribute};
-use cudarc::driver::{CudaContext, CudaFunction, DriverError};
+use cudarc::driver::{CudaContext, CudaFunction, CudaModule, DriverError};
 use cudarc::nvrtc::Ptx;
 
 use crate::codegen::{self, Variant};
@@ -16,7 +15,7 @@ use crate::compiler::{self, Compiled};
 use crate::disk_cache::{self, DiskCache};
 use crate::errors::{DriverResult, describe, failure, unavailable};
 use crate::libraries::{require_driver, require_nvrtc};
-use crate::select::Target;
+use crate::select::{Pass, Target};
 
 pub(crate) struct Device {
     pub(crate) context: Arc<CudaContext>,
@@ -28,16 +27,23 @@ pub(crate) struct Device {
 }
 
 /// A lock for each variant, so that different ones compile at once and each compiles once.
-type Entry = Mutex<Option<Arc<Functions>>>;
+type Entry = Mutex<Option<Arc<Kernels>>>;
 
-/// The entry points of one compiled variant.
-pub(crate) struct Functions {
-    pub(crate) forward: CudaFunction,
-    pub(crate) merge_parts: CudaFunction,
-    pub(crate) refine_lists: Option<CudaFunction>,
-    pub(crate) transpose_values: Option<CudaFunction>,
-    /// The blocks of `forward` that the whole GPU runs at once.
+/// One compiled variant.
+pub(crate) struct Kernels {
+    context: Arc<CudaContext>,
+    module: Arc<CudaModule>,
+    /// The blocks of a main kernel that the whole GPU runs at once.
     pub(crate) resident_blocks: usize,
+}
+
+impl Kernels {
+    pub(crate) fn named(&self, name: &str) -> Result<CudaFunction> {
+        self.context
+            .bind_to_thread()
+            .and_then(|()| self.module.load_function(name))
+            .while_doing("finding a kernel")
+    }
 }
 
 /// These maps are whole after every step, so a panic elsewhere leaves them usable.
@@ -90,13 +96,13 @@ impl Device {
     }
 
     /// The variant's kernels: from memory, from disk, or freshly compiled.
-    pub(crate) fn functions(&self, variant: &Variant, problem: &Problem) -> Result<Arc<Functions>> {
+    pub(crate) fn kernels(&self, variant: &Variant, pass: Pass<'_>) -> Result<Arc<Kernels>> {
         let entry = lock(&self.loaded).entry(variant.clone()).or_default().clone();
         let mut entry = lock(&entry);
-        if let Some(functions) = &*entry {
-            return Ok(functions.clone());
+        if let Some(kernels) = &*entry {
+            return Ok(kernels.clone());
         }
-        let (source, architecture) = (codegen::source(variant, problem), self.target.architecture);
+        let (source, architecture) = (codegen::source(variant, pass), self.target.architecture);
         let key = disk_cache::key(&[&compiler::settings(architecture)?, &source]);
         let compile = || Compiled::new(&source, architecture);
         let cubin = match env::var_os("ATTN_CUDA_DUMP").filter(|folder| !folder.is_empty()) {
@@ -112,25 +118,27 @@ impl Device {
         Ok(entry.insert(Arc::new(self.load(variant, cubin).while_doing(action)?)).clone())
     }
 
-    fn load(&self, variant: &Variant, cubin: Vec<u8>) -> Result<Functions, DriverError> {
-        let module = self.context.load_module(Ptx::from_binary(cubin))?;
-        let optional =
-            |is_there: bool, name| is_there.then(|| module.load_function(name)).transpose();
-        let (forward, shape) = (module.load_function("forward")?, &variant.shape);
-        let allowance = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        forward.set_attribute(allowance, shape.shared_bytes as i32)?;
-        let threads = 32 * shape.warps as u32;
-        let blocks = forward.occupancy_max_active_blocks_per_multiprocessor(
-            threads,
-            shape.shared_bytes,
-            None,
-        )?;
-        Ok(Functions {
-            forward,
-            merge_parts: module.load_function("merge_parts")?,
-            refine_lists: optional(variant.refines_lists(), "refine_lists")?,
-            transpose_values: optional(variant.transposes_values(), "transpose_values")?,
-            resident_blocks: blocks.max(1) as usize * self.multiprocessors,
+    fn load(&self, variant: &Variant, cubin: Vec<u8>) -> Result<Kernels, DriverError> {
+        let (module, shape) = (self.context.load_module(Ptx::from_binary(cubin))?, &variant.shape);
+        let mains: &[_] = if variant.is_backward() {
+            &["backward_queries", "backward_keys"]
+        } else {
+            &["forward"]
+        };
+        let mut blocks = 1;
+        for name in mains {
+            let main = module.load_function(name)?;
+            let allowance = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            main.set_attribute(allowance, shape.shared_bytes as i32)?;
+            let threads = shape.block().0 as u32;
+            blocks = main
+                .occupancy_max_active_blocks_per_multiprocessor(threads, shape.shared_bytes, None)?
+                .max(blocks);
+        }
+        Ok(Kernels {
+            context: self.context.clone(),
+            module,
+            resident_blocks: blocks as usize * self.multiprocessors,
         })
     }
 }

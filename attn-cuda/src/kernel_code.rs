@@ -1,9 +1,9 @@
-use attn_api::backend::Problem;
+use attn_api::backend::{BackwardProblem, Problem};
 use attn_api::{Choice, Hints, Result};
 
 use crate::codegen;
 use crate::compiler::Compiled;
-use crate::select::{self, Target};
+use crate::select::{self, Pass, Target};
 
 /// The kernel that a problem gets on some kind of GPU, for reading. It needs NVRTC, but no GPU.
 #[derive(Clone, Debug)]
@@ -18,8 +18,21 @@ pub struct KernelCode {
 impl KernelCode {
     /// Compiles for a compute capability, such as 90 for 9.0.
     pub fn new(problem: &Problem, hints: &Hints, compute_capability: u32) -> Result<Self> {
-        let selection = select::select(problem, hints, Target::typical(compute_capability))?;
-        let source = codegen::source(&selection.variant, problem);
+        Self::of(Pass::Forward(problem), hints, compute_capability)
+    }
+
+    /// [`new`](Self::new) for the backward pass.
+    pub fn backward(
+        problem: &BackwardProblem,
+        hints: &Hints,
+        compute_capability: u32,
+    ) -> Result<Self> {
+        Self::of(Pass::Backward(problem), hints, compute_capability)
+    }
+
+    fn of(pass: Pass<'_>, hints: &Hints, compute_capability: u32) -> Result<Self> {
+        let selection = select::select(pass, hints, Target::typical(compute_capability))?;
+        let source = codegen::source(&selection.variant, pass);
         let compiled = Compiled::new(&source, compute_capability)?;
         let (ptx, cubin, log) = (compiled.ptx()?, compiled.cubin()?, compiled.log()?);
         Ok(Self { choice: selection.choice(), source, ptx, cubin, log })

@@ -3,16 +3,16 @@
 use std::collections::HashSet;
 use std::io::Write;
 
-use attn_api::backend::Problem;
+use attn_api::backend::{BackwardProblem, Problem};
 use attn_api::expr::Table;
-use attn_api::{Attention, DType, Error, Hints, Layout, Tensors, View, ViewMut};
+use attn_api::{Attention, DType, Error, Gradients, Hints, Layout, Tensors, View, ViewMut};
 use attn_cuda::KernelCode;
 use attn_sparse::masks::Documents;
 
 #[derive(Clone, Copy, Debug)]
 enum Options {
     None,
-    /// Softcap, ALiBi, a bias and a user's change.
+    /// Softcap, ALiBi, a bias a user's change and dropout.
     Scores,
     /// A table, and a tensor that needs the refining kernel.
     Masks,
@@ -27,6 +27,7 @@ struct Sample {
     options: Options,
     /// Elements by which Q is off its alignment.
     offset: usize,
+    is_backward: bool,
 }
 
 impl Sample {
@@ -37,9 +38,10 @@ impl Sample {
         queries: 4096,
         options: Options::None,
         offset: 0,
+        is_backward: false,
     };
 
-    fn problem(&self) -> Problem {
+    fn code(&self, hints: &Hints) -> attn_api::Result<KernelCode> {
         let Self { dtype, sizes: (head, value), queries, .. } = *self;
         let layout = |dtype, shape: &[usize]| Layout::new(dtype, shape).unwrap();
         let input = |shape: &[usize]| View::placeholder(layout(dtype, shape));
@@ -52,6 +54,7 @@ impl Sample {
         let attention = match self.options {
             Options::None => Attention::new(),
             Options::Scores => Attention::new()
+                .dropout(0.1, 7)
                 .softcap(30.0)
                 .alibi(&[0.5; 4])
                 .bias(per_score(DType::F16))
@@ -60,13 +63,27 @@ impl Sample {
                 .mask(Documents::from_lengths(&[4000, 96]))
                 .mask_tensor(per_score(DType::Bool)),
         };
-        let tensors = Tensors::new(q, input(&[1, 2, 4096, head]), input(&[1, 2, 4096, value]), out);
-        Problem::new(&attention, tensors).unwrap()
+        let (k, v) = (input(&[1, 2, 4096, head]), input(&[1, 2, 4096, value]));
+        if !self.is_backward || dtype == DType::F8E4M3 {
+            let problem = Problem::new(&attention, Tensors::new(q, k, v, out))?;
+            return KernelCode::new(&problem, hints, self.architecture);
+        }
+        let like = |view: View<'_>| ViewMut::placeholder(view.layout()).unwrap();
+        let (out, lse) = (out.as_view(), View::placeholder(layout(DType::F32, &[1, 4, queries])));
+        let mut gradients = Gradients::new([q, k, v], out, lse, out, [q, k, v].map(like));
+        if matches!(self.options, Options::Scores) {
+            gradients = gradients.d_bias(like(per_score(DType::F16)));
+        }
+        KernelCode::backward(
+            &BackwardProblem::new(&attention, gradients)?,
+            hints,
+            self.architecture,
+        )
     }
 
     /// `None` where NVRTC is missing and not required.
     fn compile(&self, hints: &Hints) -> Option<KernelCode> {
-        match KernelCode::new(&self.problem(), hints, self.architecture) {
+        match self.code(hints) {
             Err(error @ Error::Unavailable { .. })
                 if std::env::var_os("ATTN_REQUIRE_NVRTC").is_none() =>
             {
@@ -98,7 +115,7 @@ fn pairwise<const N: usize>(sizes: [usize; N]) -> Vec<[usize; N]> {
 #[test]
 fn a_pairwise_sample_compiles_cleanly() {
     let mut families = HashSet::new();
-    for [a, b, c, d, e, f] in pairwise([4, 4, 5, 2, 3, 2]) {
+    for [a, b, c, d, e, f, g] in pairwise([4, 4, 5, 2, 3, 2, 2]) {
         let sample = Sample {
             architecture: [75, 86, 120, 90][a],
             dtype: [DType::F32, DType::F16, DType::BF16, DType::F8E4M3][b],
@@ -106,6 +123,7 @@ fn a_pairwise_sample_compiles_cleanly() {
             queries: [1, 4096][d],
             options: [Options::None, Options::Scores, Options::Masks][e],
             offset: [1, 0][f],
+            is_backward: [false, true][g],
         };
         let Some(code) = sample.compile(&Hints::new()) else { return };
         assert!(!code.log().contains("warning"), "{sample:?}: {}", code.log());
@@ -154,9 +172,7 @@ fn wide_heads_get_a_tile_that_fits_small_shared_memory() {
 
 #[test]
 fn impossible_requests_are_refused_before_compiling() {
-    let refusal = |sample: Sample, hints: Hints| {
-        KernelCode::new(&sample.problem(), &hints, sample.architecture).unwrap_err().to_string()
-    };
+    let refusal = |sample: Sample, hints: Hints| sample.code(&hints).unwrap_err().to_string();
     let (plain, family) = (Sample::PLAIN, |name| Hints::new().with_family(name));
     for (message, cause) in [
         (refusal(Sample { sizes: (513, 8), ..plain }, Hints::new()), "513 (its limit is 512)"),

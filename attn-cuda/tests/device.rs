@@ -5,7 +5,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use attn_api::{Attention, AttentionBackend, DType, Error, Hints, Tensor, Tensors, View};
-use attn_conformance::{Case, Suite};
+use attn_conformance::{Case, HostTensor, Suite};
 use attn_cuda::CudaBackend;
 
 fn open() -> Option<Arc<dyn AttentionBackend>> {
@@ -75,6 +75,21 @@ fn long_rows_keep_their_last_keys() {
         for value in out.to_f32().wait().unwrap() {
             assert!((value - 1.125).abs() <= allowed, "{dtype}: {value}");
         }
+    }
+}
+
+#[test]
+fn fp8_scales_of_zero_and_below_mean_what_they_say() {
+    let Some(backend) = open() else { return };
+    let case = Case::random([1, 2, 2, 200, 300, 64], DType::F8E4M3, 2).unwrap().causal();
+    let scales = |values: [f32; 2]| HostTensor::from_f32(DType::F32, &[2], &values).unwrap();
+    let case = case.input_scales([scales([0.0, -0.5]), scales([1.0; 2]), scales([1.0; 2])]);
+    let mut resident = case.upload(&backend).unwrap();
+    for family in backend.families().into_iter().filter(|&family| family != "tf32") {
+        let mut plan = resident.plan(&Hints::new().with_family(family)).unwrap();
+        resident.run(&mut plan).unwrap();
+        case.judge(&resident.outputs().unwrap())
+            .unwrap_or_else(|error| panic!("{family}: {error}"));
     }
 }
 

@@ -1,29 +1,58 @@
-//! Prints the score change and the mask as the methods of one kernel argument, `Expression`.
+//! Prints the problem's programs as the methods of one kernel argument, `Expression`.
 
-use attn_api::backend::{Operand, Problem};
+use attn_api::backend::{BackwardProblem, Dropout, Operand};
 use attn_api::ir::{Dialect, Program, Scalar, Type};
 
 use super::element_type;
+use crate::select::Pass;
 
 /// Its fields are laid out as `launch::arguments::expression` fills them.
-pub(super) fn definition(problem: &Problem) -> String {
-    let (mut tables, mut parameters, mut methods) = (0, 0, String::new());
-    for (name, program, identity) in
-        [("score", problem.score(), ("float", "score")), ("mask", problem.mask(), ("bool", "true"))]
-    {
-        let dialect =
-            Cuda { tensors: problem.tensors(), first_table: tables, first_parameter: parameters };
-        methods += &program.map_or_else(|| absent(name, identity), |p| p.print(name, &dialect));
-        tables += program.map_or(0, |program| program.tables().len());
-        parameters += program.map(Program::parameters).map_or(0, <[_]>::len);
+pub(super) fn definition(pass: Pass<'_>) -> String {
+    let problem = pass.problem();
+    let mut dialect = Cuda { tensors: problem.tensors(), first_table: 0, first_parameter: 0 };
+    let mut methods =
+        pass.backward().map_or_else(String::new, |problem| derivatives(problem, &dialect));
+    for (name, program, identity) in [
+        ("score", problem.score(), ("float", "score")),
+        ("mask", problem.mask(), ("bool", "true")),
+        ("dropout", problem.dropout().map(Dropout::keep), ("bool", "true")),
+    ] {
+        methods += &dialect.print(name, program, identity);
+        dialect.first_table += program.map_or(0, |program| program.tables().len());
+        dialect.first_parameter += program.map_or(0, |program| program.parameters().len());
     }
     let array = |ty, name, len: usize| {
         if len == 0 { String::new() } else { format!("{ty} {name}[{len}];\n") }
     };
     let fields = array("Lookup", "tensors", problem.tensors().len())
-        + &array("Table", "tables", tables)
-        + &array("u32", "parameters", parameters);
+        + &array("Lookup", "sums", pass.backward().map_or(0, |problem| problem.d_tensors().len()))
+        + &array("Table", "tables", dialect.first_table)
+        + &array("u32", "parameters", dialect.first_parameter);
     format!("struct Expression {{\n{fields}{methods}}};\n")
+}
+
+/// `slope`, and `for_each_load`, which gives the element and slope of each load with a gradient. A
+/// gradient's `data` is the index of its first sum.
+fn derivatives(problem: &BackwardProblem, dialect: &Cuda<'_>) -> String {
+    const ONE: (&str, &str) = ("float", "1.0f");
+    let (mut methods, mut calls) = (dialect.print("slope", problem.slope(), ONE), String::new());
+    for (n, load) in problem.loads().iter().enumerate() {
+        let indices = [0, 1, 2, 3].map(|axis| {
+            methods += &load.index()[axis].print(&format!("index{n}_{axis}"), dialect);
+            format!("EVALUATE(index{n}_{axis}, score, at)")
+        });
+        methods += &dialect.print(&format!("slope{n}"), load.slope(), ONE);
+        let (sums, indices) = (format!("sums[{}]", load.output()), indices.join(", "));
+        calls += &format!(
+            "    visit(i64({sums}.data) + {sums}.offset({indices}), EVALUATE(slope{n}, score, at));\n"
+        );
+    }
+    if !calls.is_empty() {
+        calls.insert_str(0, "    const Expression& expression = *this;\n");
+    }
+    let head =
+        "template <class Visit> DEVICE void for_each_load(float score, At at, Visit visit) const";
+    format!("{methods}{head} {{\n{calls}}}\n")
 }
 
 fn absent(name: &str, (ty, value): (&str, &str)) -> String {
@@ -40,6 +69,13 @@ struct Cuda<'a> {
     tensors: &'a [Operand],
     first_table: usize,
     first_parameter: usize,
+}
+
+impl Cuda<'_> {
+    /// The program, or in its absence one that always gives the `identity`, a type and a value.
+    fn print(&self, name: &str, program: Option<&Program>, identity: (&str, &str)) -> String {
+        program.map_or_else(|| absent(name, identity), |program| program.print(name, self))
+    }
 }
 
 fn from_word(word: &str, ty: Type) -> String {

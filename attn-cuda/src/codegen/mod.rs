@@ -6,10 +6,10 @@ mod wgmma;
 use std::fmt::Write;
 
 use attn_api::DType;
-use attn_api::backend::{Operand, Problem};
+use attn_api::backend::{LARGE_LSE, Operand};
 use attn_api::ir::{Node, Op};
 
-use crate::select::{Family, Shape};
+use crate::select::{Family, Pass, Shape};
 
 /// Everything that decides a kernel's source. No length, stride or parameter is part of it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -26,15 +26,28 @@ pub(crate) struct Variant {
     /// The numbers of tables and of parameters, in the score change and in the mask.
     counts: [(usize, usize); 2],
     tensors: Vec<DType>,
+    has_dropout: bool,
+    /// In a backward pass, the programs of its tensors' gradients.
+    loads: Option<Loads>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Loads {
+    outputs: usize,
+    /// Each load's output, and the nodes of its indices and slope.
+    each: Vec<(usize, Vec<Vec<Node>>)>,
 }
 
 impl Variant {
-    pub(crate) fn new(
-        problem: &Problem,
-        family: Family,
-        shape: Shape,
-        is_vectorised: bool,
-    ) -> Self {
+    pub(crate) fn new(pass: Pass<'_>, family: Family, shape: Shape, is_vectorised: bool) -> Self {
+        let problem = pass.problem();
+        let loads = pass.backward().map(|problem| Loads {
+            outputs: problem.d_tensors().len(),
+            each: Vec::from_iter(problem.loads().iter().map(|load| {
+                let programs = load.index().iter().chain(load.slope());
+                (load.output(), programs.map(|program| program.nodes().to_vec()).collect())
+            })),
+        });
         let programs = [problem.score(), problem.mask()];
         let [score, mask] = programs.map(|program| Some(program?.nodes().to_vec()));
         Self {
@@ -50,11 +63,18 @@ impl Variant {
             counts: programs
                 .map(|p| p.map_or((0, 0), |p| (p.tables().len(), p.parameters().len()))),
             tensors: problem.tensors().iter().map(Operand::dtype).collect(),
+            has_dropout: problem.dropout().is_some(),
+            loads,
         }
     }
 
+    pub(crate) fn is_backward(&self) -> bool {
+        self.loads.is_some()
+    }
+
     pub(crate) fn refines_lists(&self) -> bool {
-        self.mask.iter().flatten().any(|node| matches!(node.op(), Op::Load { .. }))
+        !self.is_backward()
+            && self.mask.iter().flatten().any(|node| matches!(node.op(), Op::Load { .. }))
     }
 
     pub(crate) fn transposes_values(&self) -> bool {
@@ -77,42 +97,63 @@ macro_rules! kernel_file {
     };
 }
 
-pub(crate) fn source(variant: &Variant, problem: &Problem) -> String {
-    let mut source = String::new();
-    let mut add = |part: &str| {
-        source.push_str(part);
-        source.push('\n');
-    };
-    add(kernel_file!("numbers.cuh"));
-    add(&constants(variant));
-    add(kernel_file!("operations.cuh"));
-    add(&expression::definition(problem));
-    add(kernel_file!("work.cuh"));
-    add(kernel_file!("finish.cuh"));
+pub(crate) fn source(variant: &Variant, pass: Pass<'_>) -> String {
+    let (constants, expression) = (constants(variant), expression::definition(pass));
+    let products = (variant.family == Family::Wgmma).then(|| wgmma::products(variant));
+    let mut parts =
+        vec![kernel_file!("numbers.cuh"), &constants, kernel_file!("operations.cuh"), &expression];
+    parts.push(kernel_file!("work.cuh"));
+    if variant.family != Family::Plain {
+        parts.push(kernel_file!("fragments.cuh"));
+    }
+    match &products {
+        Some(products) => parts.extend([kernel_file!("hopper.cuh"), products]),
+        None if variant.family == Family::Plain => {}
+        None => parts.extend([kernel_file!("mma_products.cuh"), kernel_file!("mma_copies.cuh")]),
+    }
+    parts.extend(if variant.is_backward() {
+        backward_files(variant)
+    } else {
+        forward_files(variant)
+    });
+    parts.join("\n")
+}
+
+fn forward_files(variant: &Variant) -> Vec<&'static str> {
+    let mut files = vec![kernel_file!("forward/finish.cuh")];
     if variant.refines_lists() {
-        add(kernel_file!("refine.cuh"));
+        files.push(kernel_file!("forward/refine.cuh"));
     }
     if variant.transposes_values() {
-        add(kernel_file!("transpose_values.cuh"));
+        files.push(kernel_file!("forward/transpose_values.cuh"));
     }
     if variant.family != Family::Plain {
-        add(kernel_file!("softmax.cuh"));
-        add(kernel_file!("store.cuh"));
+        files.extend([kernel_file!("forward/softmax.cuh"), kernel_file!("forward/store.cuh")]);
     }
     match variant.family {
-        Family::Plain => add(kernel_file!("plain.cu")),
-        Family::Mma | Family::Tf32 => {
-            add(kernel_file!("mma_products.cuh"));
-            add(kernel_file!("mma.cu"));
-        }
+        Family::Plain => files.push(kernel_file!("forward/plain.cu")),
+        Family::Mma | Family::Tf32 => files.push(kernel_file!("forward/mma.cu")),
         Family::Wgmma => {
-            add(kernel_file!("hopper.cuh"));
-            add(&wgmma::products(variant));
-            add(kernel_file!("wgmma_loads.cuh"));
-            add(kernel_file!("wgmma.cu"));
+            files.extend([
+                kernel_file!("forward/wgmma_loads.cuh"),
+                kernel_file!("forward/wgmma.cu"),
+            ]);
         }
     }
-    source
+    files
+}
+
+fn backward_files(variant: &Variant) -> Vec<&'static str> {
+    let main = match variant.family {
+        Family::Plain => kernel_file!("backward/plain.cu"),
+        _ => kernel_file!("backward/mma.cu"),
+    };
+    vec![
+        kernel_file!("backward/rows.cuh"),
+        kernel_file!("backward/sums.cuh"),
+        kernel_file!("backward/weights.cuh"),
+        main,
+    ]
 }
 
 fn constants(variant: &Variant) -> String {
@@ -126,6 +167,9 @@ fn constants(variant: &Variant) -> String {
         ("IS_WGMMA", (variant.family == Family::Wgmma).into()),
         ("HAS_SCORE", variant.score.is_some().into()),
         ("HAS_MASK", variant.mask.is_some().into()),
+        ("HAS_DROPOUT", variant.has_dropout.into()),
+        ("LARGE_LSE", LARGE_LSE as usize),
+        ("SLICES", shape.slices),
         ("ROWS", shape.rows),
         ("KEYS", shape.keys),
         ("WARPS", shape.warps),

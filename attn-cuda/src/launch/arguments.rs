@@ -1,6 +1,10 @@
 //! The kernels' arguments. The structures mirror `work.cuh` and `operations.cuh`.
 
-use attn_api::backend::{Operand, Problem, Sequence};
+use std::ops::Range;
+
+use attn_api::DType;
+use attn_api::backend::{Dropout, Operand, Problem, Sequence};
+use attn_sparse::schedule::Tiling;
 use bytemuck::{Pod, Zeroable};
 
 /// A null address stands for an absent tensor.
@@ -8,7 +12,7 @@ use bytemuck::{Pod, Zeroable};
 #[repr(C)]
 pub(super) struct Tensor {
     pub(super) address: u64,
-    strides: [i64; 4],
+    pub(super) strides: [i64; 4],
 }
 
 impl Tensor {
@@ -53,6 +57,12 @@ impl Item {
             ..Self::default()
         }
     }
+
+    /// The keys from `first` on, of slots that belong to no sequence.
+    pub(super) fn of_slots(batch: usize, slots: Range<usize>, head: usize, first: usize) -> Self {
+        let keys = [batch, slots.start, slots.len()].map(|n| n as u32);
+        Self { head: head as u32, row: first as u32, keys, ..Self::default() }
+    }
 }
 
 /// How the items of a uniform batch follow from their index. See `uniform_item`.
@@ -91,7 +101,6 @@ pub(super) struct Params {
     pub(super) fold: u32,
     pub(super) lower: i32,
     pub(super) upper: i32,
-    /// 0 for f32, 1 for f16 and 2 for bf16.
     pub(super) sink_type: u32,
     /// The rows in one slot for a partial result.
     pub(super) partial_rows: u32,
@@ -99,17 +108,50 @@ pub(super) struct Params {
     /// The logarithm of `fold`, where that is a power of two.
     pub(super) fold_bits: u32,
     pub(super) scale: f32,
-    /// A zero that the compiler cannot see through.
-    pub(super) zero: u32,
+    pub(super) dropout_factor: f32,
+    /// Zeros that the compiler cannot see through.
+    pub(super) zero: [u32; 2],
 }
 
-/// The `Expression` argument: the tensors, the tables, and then this run's parameters.
-pub(super) fn expression(problem: &Problem, tensors: &[u64], tables: &[u64]) -> Vec<u64> {
-    let programs = || problem.score().into_iter().chain(problem.mask());
+impl Params {
+    /// The fields that the problem and the tiling decide.
+    pub(super) fn new(problem: &Problem, tiling: Tiling) -> Self {
+        Self {
+            q_heads: problem.q_heads() as u32,
+            group: problem.group_size() as u32,
+            fold: tiling.folded_heads() as u32,
+            fold_bits: tiling.folded_heads().ilog2(),
+            lower: problem.band().lower(),
+            upper: problem.band().upper(),
+            sink_type: problem.sinks().map_or(0, |sinks| type_code(sinks.dtype())),
+            scale: problem.scale(),
+            dropout_factor: problem.dropout().map_or(1.0, Dropout::factor),
+            ..Self::default()
+        }
+    }
+}
+
+/// A float type that a kernel learns at run time.
+pub(super) fn type_code(dtype: DType) -> u32 {
+    match dtype {
+        DType::F16 => 1,
+        DType::BF16 => 2,
+        _ => 0,
+    }
+}
+
+/// The `Expression` argument: the tensors and their shapes, the tables, and this run's parameters.
+pub(super) fn expression(
+    problem: &Problem,
+    tensors: &[(Tensor, [usize; 4])],
+    tables: &[u64],
+) -> Vec<u64> {
+    let dropout = problem.dropout().map(Dropout::keep);
+    let programs = || problem.score().into_iter().chain(problem.mask()).chain(dropout);
     let mut words = Vec::new();
-    for (&address, operand) in tensors.iter().zip(problem.tensors()) {
-        let last = operand.shape().map(|size| (size - 1).min(i32::MAX as usize) as u32);
-        words.extend(bytemuck::cast::<_, [u64; 5]>(Tensor::new(address, operand)));
+    for &(tensor, shape) in tensors {
+        let last = shape.map(|size| size.saturating_sub(1).min(i32::MAX as usize) as u32);
+        words.extend(bytemuck::cast::<_, [u64; 5]>(tensor));
         words.extend(bytemuck::cast::<_, [u64; 2]>(last));
     }
     for (&address, table) in tables.iter().zip(programs().flat_map(|program| program.tables())) {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use attn_api::backend::Problem;
 use attn_api::ir::Coord;
 use attn_api::{Error, Result};
-use attn_sparse::schedule::{RowTile, Schedule, Splitting, Tiling, WorkItem};
+use attn_sparse::schedule::{RowTile, Schedule, Splitting, TileRun, Tiling, WorkItem};
 
 use super::arguments::{Grid, Item};
 use crate::codegen::Variant;
@@ -30,7 +30,7 @@ impl Items {
         Self { count, listed: Vec::new() }
     }
 
-    fn push(&mut self, item: Item) -> Result<()> {
+    pub(super) fn push(&mut self, item: Item) -> Result<()> {
         let bytes = self.count.saturating_mul(2 * size_of::<Item>());
         self.listed.try_reserve(1).map_err(|_| Error::OutOfMemory { bytes })?;
         self.listed.push(item);
@@ -42,7 +42,8 @@ impl Items {
 #[derive(Default)]
 pub(super) struct Work {
     pub(super) grid: Grid,
-    pub(super) forward: Items,
+    /// Those of the main kernel.
+    pub(super) main: Items,
     pub(super) merges: Items,
     pub(super) refinements: Items,
     pub(super) transpositions: Items,
@@ -62,6 +63,26 @@ pub(super) struct Sharing {
     pub(super) workers: usize,
 }
 
+pub(super) fn check_counts<const N: usize>(counts: [usize; N]) -> Result<()> {
+    match counts.into_iter().find(|&count| count > MOST_ENTRIES) {
+        Some(value) => Err(Error::LimitExceeded {
+            what: "the number of tiles to list",
+            value,
+            limit: MOST_ENTRIES,
+        }),
+        None => Ok(()),
+    }
+}
+
+/// Appends a tile list, and gives its start.
+pub(super) fn push_list(lists: &mut Vec<ListEntry>, tiles: u32, runs: &[TileRun]) -> u32 {
+    let start = lists.len();
+    lists.push([tiles, runs.len() as u32]);
+    let head = |run: &TileRun| 2 * run.tiles().start as u32 + u32::from(run.is_masked());
+    lists.extend(runs.iter().map(|run| [head(run), run.tiles().end as u32]));
+    start as u32
+}
+
 impl Work {
     pub(super) fn new(problem: &Problem, variant: &Variant, sharing: &Sharing) -> Result<Self> {
         let work = if problem.out().shape().contains(&0) {
@@ -71,15 +92,8 @@ impl Work {
         } else {
             Self::listed(problem, variant, sharing)?
         };
-        let counts = [work.forward.count, work.lists.len(), work.refined_entries, work.value_tiles];
-        match counts.into_iter().find(|&count| count > MOST_ENTRIES) {
-            Some(value) => Err(Error::LimitExceeded {
-                what: "the number of tiles to list",
-                value,
-                limit: MOST_ENTRIES,
-            }),
-            None => Ok(work),
-        }
+        check_counts([work.main.count, work.lists.len(), work.refined_entries, work.value_tiles])?;
+        Ok(work)
     }
 
     fn uniform(problem: &Problem, variant: &Variant, sharing: &Sharing) -> Self {
@@ -113,7 +127,7 @@ impl Work {
                 last_units: last_units.min(units) as u32,
                 splits: splits as u32,
             },
-            forward: Items::counted(units * row_tiles * splits),
+            main: Items::counted(units * row_tiles * splits),
             merges: Items::counted(merges),
             transpositions: Items::counted(kv_heads),
             partials: merges * splits,
@@ -123,7 +137,7 @@ impl Work {
         }
     }
 
-    fn listed(problem: &Problem, variant: &Variant, sharing: &Sharing) -> Result<Self> {
+    pub(super) fn listed(problem: &Problem, variant: &Variant, sharing: &Sharing) -> Result<Self> {
         let tiling = sharing.tiling;
         let mut schedule = Schedule::new(problem, tiling, sharing.splitting)?;
         // One head at a time keeps the least in L2.
@@ -155,7 +169,7 @@ impl Work {
                 item.first_tile = run.tiles().start as u32;
             }
             item.partial = scheduled.partial().map_or(-1, |slot| slot as i32);
-            work.forward.push(item)?;
+            work.main.push(item)?;
         }
         for merge in schedule.merges() {
             let mut item = item_of(merge.row_tile());
@@ -199,12 +213,7 @@ impl<'a> Lister<'a> {
     /// Where the list that the main kernel reads for this item starts.
     fn list(&mut self, work: &mut Work, scheduled: &WorkItem, mut item: Item) -> Result<u32> {
         item.list = *self.written.entry(scheduled.runs()).or_insert_with(|| {
-            let (start, runs) = (work.lists.len(), &self.schedule.runs()[scheduled.runs()]);
-            work.lists.push([item.tiles, runs.len() as u32]);
-            work.lists.extend(runs.iter().map(|run| {
-                [2 * run.tiles().start as u32 + u32::from(run.is_masked()), run.tiles().end as u32]
-            }));
-            start as u32
+            push_list(&mut work.lists, item.tiles, &self.schedule.runs()[scheduled.runs()])
         });
         let Some((by_sequence, by_head)) = self.refined_by else { return Ok(item.list) };
 

@@ -2,9 +2,17 @@
 
 use attn_api::backend::{Operand, Problem};
 
+use super::Pass;
+
 /// Whether every row of every main tensor is a whole number of aligned 16-byte vectors.
-pub(super) fn is_vectorised(problem: &Problem) -> bool {
-    [problem.q(), problem.k(), problem.v(), problem.out()].into_iter().all(has_vector_rows)
+pub(super) fn is_vectorised(pass: Pass<'_>) -> bool {
+    let problem = pass.problem();
+    let gradients =
+        pass.backward().into_iter().flat_map(|b| b.d_inputs().iter().chain([b.d_out()]));
+    [problem.q(), problem.k(), problem.v(), problem.out()]
+        .into_iter()
+        .chain(gradients)
+        .all(has_vector_rows)
 }
 
 fn has_vector_rows(operand: &Operand) -> bool {

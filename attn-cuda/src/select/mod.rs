@@ -1,9 +1,10 @@
 //! Picks a kernel family and its tile for a problem. It needs no device.
 
+mod backward_shapes;
 mod layouts;
 mod shapes;
 
-use attn_api::backend::Problem;
+use attn_api::backend::{BackwardProblem, Problem};
 use attn_api::ir::{Coord, Op};
 use attn_api::{Choice, DType, Error, Hints, Result};
 use attn_sparse::schedule::Tiling;
@@ -88,12 +89,37 @@ impl Selection {
     }
 }
 
+/// A problem, with its direction.
+#[derive(Clone, Copy)]
+pub(crate) enum Pass<'a> {
+    Forward(&'a Problem),
+    Backward(&'a BackwardProblem),
+}
+
+impl<'a> Pass<'a> {
+    pub(crate) fn problem(self) -> &'a Problem {
+        match self {
+            Self::Forward(problem) => problem,
+            Self::Backward(problem) => problem,
+        }
+    }
+
+    pub(crate) fn backward(self) -> Option<&'a BackwardProblem> {
+        match self {
+            Self::Forward(_) => None,
+            Self::Backward(problem) => Some(problem),
+        }
+    }
+}
+
 /// The fastest family that can run the problem within the hints.
-pub(crate) fn select(problem: &Problem, hints: &Hints, target: Target) -> Result<Selection> {
+pub(crate) fn select(pass: Pass<'_>, hints: &Hints, target: Target) -> Result<Selection> {
+    let problem = pass.problem();
     if let Some(what) = crate::backend::features().lacking(problem) {
         return Err(Error::Unsupported { backend: NAME.into(), what });
     }
     let request = Request {
+        pass,
         problem,
         hints,
         shared_bytes: hints
@@ -122,6 +148,7 @@ pub(crate) fn select(problem: &Problem, hints: &Hints, target: Target) -> Result
 }
 
 struct Request<'a> {
+    pass: Pass<'a>,
     problem: &'a Problem,
     hints: &'a Hints,
     shared_bytes: usize,
@@ -137,13 +164,20 @@ impl Request<'_> {
             return Err(format!("does not take {}", self.problem.dtype()));
         }
         if family == Family::Wgmma {
+            if self.pass.backward().is_some() {
+                return Err("has no backward kernel".into());
+            }
             layouts::check_bulk_copies(self.problem)?;
             let is_free = self.hints.family().is_none() && self.hints.tile().is_none();
-            if is_free && self.is_decode() && self.problem.dtype() != DType::F8E4M3 {
+            if is_free && self.is_decode() {
                 return Err("would leave most of its rows idle".into());
             }
         }
-        shapes::choose(family, self).ok_or_else(|| match self.hints.tile() {
+        let shape = match self.pass {
+            Pass::Forward(_) => shapes::choose(family, self),
+            Pass::Backward(_) => backward_shapes::choose(family, self),
+        };
+        shape.ok_or_else(|| match self.hints.tile() {
             Some((rows, keys)) => {
                 format!("cannot fit a tile of {rows} x {keys} at these head sizes")
             }
@@ -158,18 +192,9 @@ impl Request<'_> {
 
     /// Whether there is no expression to evaluate.
     fn is_plain(&self) -> bool {
-        self.problem.score().is_none() && self.problem.mask().is_none()
-    }
-
-    /// Roughly how many keys a row sees, on average.
-    fn keys_per_row(&self) -> usize {
-        let problem = self.problem;
-        let sequences = problem.sequences().take(if problem.is_uniform() { 1 } else { usize::MAX });
-        let (rows, scores) = sequences.fold((0, 0), |(rows, scores), sequence| {
-            let middle_keys = problem.band().keys(&sequence, sequence.q_len() / 2).len();
-            (rows + sequence.q_len() as u64, scores + sequence.q_len() as u64 * middle_keys as u64)
-        });
-        (scores / rows.max(1)) as usize
+        self.problem.score().is_none()
+            && self.problem.mask().is_none()
+            && self.problem.dropout().is_none()
     }
 
     fn is_decode(&self) -> bool {
@@ -186,7 +211,8 @@ impl Request<'_> {
         // Heads that share a tile also share the tiles that any one of them needs.
         let differs_by_head =
             self.longest_query >= shape.rows && mask_varies_with(problem, Coord::Head);
-        let folds = !differs_by_head && (family != Family::Wgmma || self.wgmma_can_fold());
+        let folds = self.pass.backward().is_some()
+            || !differs_by_head && (family != Family::Wgmma || self.wgmma_can_fold());
         let tiling = match folds {
             true => Tiling::folded(shape.rows, shape.keys, problem),
             false => Tiling::new(shape.rows, shape.keys),
@@ -198,7 +224,7 @@ impl Request<'_> {
             }
             None => refusals.join("; "),
         };
-        let variant = Variant::new(problem, family, shape, layouts::is_vectorised(problem));
+        let variant = Variant::new(self.pass, family, shape, layouts::is_vectorised(self.pass));
         Selection { variant, tiling, reason }
     }
 }

@@ -16,6 +16,8 @@ pub(crate) struct Shape {
     pub(crate) warps: usize,
     /// Warps that share the same rows, each with part of the output's features.
     pub(crate) value_warps: usize,
+    /// Blocks that share the same rows, each with part of the gradients' features.
+    pub(crate) slices: usize,
     /// Buffers for keys and values.
     pub(crate) stages: usize,
     pub(crate) q_stages: usize,
@@ -28,12 +30,18 @@ pub(crate) struct Shape {
 }
 
 impl Shape {
-    fn simple(rows: usize, keys: usize, warps: usize) -> Self {
+    /// A main kernel's threads and dynamic shared memory.
+    pub(crate) fn block(&self) -> (usize, usize) {
+        (32 * self.warps, self.shared_bytes)
+    }
+
+    pub(super) fn simple(rows: usize, keys: usize, warps: usize) -> Self {
         Self {
             rows,
             keys,
             warps,
             value_warps: 1,
+            slices: 1,
             overlaps: false,
             banks_in_shared: false,
             stages: 1,
@@ -55,14 +63,14 @@ pub(super) fn choose(family: Family, request: &Request<'_>) -> Option<Shape> {
     })
 }
 
+/// A new length must not cost a compile, so of all lengths only two thresholds count here: decode has
+/// at most 16 rows to share its keys, and a short run at most 64.
 fn tiles(family: Family, request: &Request<'_>) -> &'static [(usize, usize)] {
     let width = request.problem.head_size().max(request.problem.value_size());
     match (family, request.group_rows()) {
         (Family::Wgmma, _) => wgmma_tiles(request, width),
-        (Family::Plain, ..=4) => &[(4, 32)],
         (Family::Plain, _) => &[(16, 32), (4, 32)],
         (_, ..=16) => &[(16, 32), (16, 16)],
-        (_, ..=32) => &[(32, 32), (32, 16), (16, 16)],
         (Family::Mma, ..=64) => &[(64, 64), (64, 32), (32, 32), (32, 16), (16, 16)],
         (Family::Mma, _) if width <= 64 && request.is_plain() => {
             &[(128, 128), (128, 64), (64, 32), (16, 16)]
@@ -78,18 +86,18 @@ fn tiles(family: Family, request: &Request<'_>) -> &'static [(usize, usize)] {
 }
 
 /// Three warpgroups keep the tensor cores busier than two. But they leave no registers for
-/// expressions, and straddle the blocks that masks are made of. Narrow tiles waste less at edges.
+/// expressions, and straddle the blocks that masks are made of. Narrow tiles waste less at a band's
+/// edges.
 fn wgmma_tiles(request: &Request<'_>, width: usize) -> &'static [(usize, usize)] {
-    let suits_three = request.is_plain() && request.group_rows() > 128;
-    let is_long = request.keys_per_row() >= 2048;
-    let has_edges = !(request.problem.is_uniform() && request.problem.band().is_open());
+    let has_edges = !request.problem.band().is_open();
     match width {
-        _ if request.problem.dtype() == DType::F8E4M3 && suits_three => &[(192, 128), (128, 128)],
-        ..=64 if suits_three => &[(192, 128), (128, 128), (128, 64)],
-        ..=128 if suits_three && is_long && request.problem.is_uniform() => &[(192, 80), (128, 64)],
-        ..=128 if suits_three && has_edges => &[(192, 64), (128, 64)],
-        _ if request.is_plain() && is_long => &[(128, 128), (128, 96), (128, 80), (128, 64)],
-        _ => &[(128, 128), (128, 64)],
+        _ if !request.is_plain() => &[(128, 128), (128, 64)],
+        _ if request.problem.dtype() == DType::F8E4M3 => &[(192, 128), (128, 128)],
+        ..=64 => &[(192, 128), (128, 128), (128, 64)],
+        65..=128 if has_edges => &[(192, 64), (128, 64)],
+        65..=128 => &[(192, 80), (128, 64)],
+        _ if has_edges => &[(128, 128), (128, 64)],
+        _ => &[(128, 128), (128, 96), (128, 80), (128, 64)],
     }
 }
 

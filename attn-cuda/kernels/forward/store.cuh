@@ -1,4 +1,4 @@
-// Writes a warp's outputs from the accumulator layout that `softmax.cuh` describes.
+// Writes a warp's outputs from its fragments.
 
 // Trades words inside each quad, so that thread `t` ends with every thread's word `t`.
 DEVICE void quad_transpose(u32 (&words)[4]) {

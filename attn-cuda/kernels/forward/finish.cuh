@@ -1,15 +1,6 @@
 // The end of every row: its sink, its LSE, and the partial results of split rows.
 
-// A row's softmax denominator is `sum * exp(peak)`. The two stay apart, since in f32 a large peak
-// would swallow the logarithm of the sum.
-struct alignas(8) Mass {
-    float peak, sum;
-
-    // The denominator over `exp(top)`, for a top that is not below the peak.
-    DEVICE float under(float top) const {
-        return sum * (peak == top ? 1.0f : fast_exp2((peak - top) * LOG2_E));
-    }
-};
+constexpr float LN_2 = 0.6931471805599453f;
 
 // 1 / sum, but 0 for a row with no weight. A NaN stays.
 DEVICE float normaliser(float sum) { return sum == 0.0f ? 0.0f : fast_reciprocal(sum); }
@@ -23,12 +14,6 @@ DEVICE float* partial_row(const Params& p, int slot, int tile_row) {
 }
 
 DEVICE Mass& partial_mass(float* row) { return *reinterpret_cast<Mass*>(row + PARTIAL_MASS); }
-
-DEVICE float sink_logit(const Params& p, int head) {
-    if (p.sink_type == 0) return *p.sinks.at<float>(0, head, 0);
-    if (p.sink_type == 1) return widen(*p.sinks.at<f16>(0, head, 0));
-    return widen(*p.sinks.at<bf16>(0, head, 0));
-}
 
 // Counts the sink, writes the LSE if this thread `is_writer`, and gives the factor for the row's
 // normalised output.
@@ -47,7 +32,7 @@ DEVICE float finish_row(const Params& p, const Item& item, Row row, Mass mass, b
     if (IS_FP8 && p.v_scale.data) {
         factor *= *p.v_scale.at<float>(item.sequence, u32(item.head) / p.group, 0);
     }
-    return factor;
+    return HAS_DROPOUT ? factor * p.dropout_factor : factor;
 }
 
 constexpr int MERGE_WARPS = 8;
@@ -66,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(32 * MERGE_WARPS) merge_parts(const
     for (int part = lane(); part < parts; part += 32) {
         top = fmaxf(top, partial_mass(partial_row(p, item.partial + part, tile_row)).peak);
     }
-    for (int step = 16; step > 0; step /= 2) top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, step));
+    top = warp_max(top);
 
     float value = 0.0f, total = 0.0f;
 #pragma unroll 4

@@ -13,16 +13,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-DEVICE float warp_max(float value) {
-    for (int step = 16; step > 0; step /= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, step));
-    return value;
-}
-
-DEVICE float warp_sum(float value) {
-    for (int step = 16; step > 0; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
-    return value;
-}
-
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
 forward(const Params p, const __grid_constant__ Expression expression) {
     extern __shared__ Shared shared[];
@@ -69,16 +59,15 @@ forward(const Params p, const __grid_constant__ Expression expression) {
         UNROLL for (int r = 0; r < WARP_ROWS; ++r) {
             const At at = rows[r].at(p, item, tile_key + lane());
             float score = s[r] * rows[r].scale(p, item);
-            score = expression.score_at(score, expression.score_row(at), expression.score_key(at));
+            score = EVALUATE(score, score, at);
             bool is_kept = lane() < keys && at.kv - at.q >= p.lower && at.kv - at.q <= p.upper;
-            if (cursor.is_masked()) {
-                is_kept &= expression.mask_at(0.0f, expression.mask_row(at), expression.mask_key(at));
-            }
+            if (cursor.is_masked()) is_kept &= EVALUATE(mask, 0.0f, at);
             if (!is_kept) score = -INF;
             const float top = fmaxf(masses[r].peak, warp_max(score));
             s[r] = score == -INF ? 0.0f : fast_exp2((score - top) * LOG2_E);
             corrections[r] = Mass{masses[r].peak, 1.0f}.under(top);
             masses[r] = {top, masses[r].sum * corrections[r] + warp_sum(s[r])};
+            if (!EVALUATE(dropout, 0.0f, at)) s[r] = 0.0f;
         }
 
         // Weighted values, summed by tile first so that long rows lose less.

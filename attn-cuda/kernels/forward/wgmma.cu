@@ -23,6 +23,7 @@ struct Consumer {
     Turn<Q_STAGES> q_turn;
     Turn<STAGES> k_turn, v_turn;
     Softmax softmax;
+    int tile_key;
     u32 queries[Q_IN_REGISTERS ? HEAD_STEPS : 1][4];
     float scores[SCORES];
     u32 weights[KEY_STEPS][4];
@@ -117,9 +118,14 @@ struct Consumer {
     }
 
     DEVICE void score_next_tile(TileCursor& cursor) {
-        const int tile_key = cursor.next();
+        tile_key = cursor.next();
         softmax.change_and_mask(scores, p, expression, item_at(item_turn), tile_key, cursor.is_masked());
         softmax.track_peaks(scores);
+    }
+
+    DEVICE void weigh() {
+        softmax.exponentiate(scores);
+        softmax.drop_out(scores, p, expression, item_at(item_turn), tile_key);
     }
 
     // Banks the outputs of an item's first `tiles` tiles, if a stretch ends there.
@@ -162,7 +168,7 @@ struct Consumer {
         if (!HAS_MASK) cursor.tile = uniform(cursor.tile) - share.hidden;
         release_keys(true, share.tiles == 1);
         score_next_tile(cursor);
-        softmax.exponentiate(scores);
+        weigh();
         pack_weights();
 
 #pragma unroll 1
@@ -177,7 +183,7 @@ struct Consumer {
                 await_scores<1>();
                 release_keys(false, is_last);
                 score_next_tile(cursor);
-                softmax.exponentiate(scores);
+                weigh();
                 // No sum is negative. Reading them keeps the exponentials above the wait below.
                 if (!is_last) shared.k_ring.await(k_turn, softmax.sum[0] + softmax.sum[1] < 0.0f);
                 await_outputs<0>();
@@ -195,7 +201,7 @@ struct Consumer {
                 release_keys(false, is_last);
                 score_next_tile(cursor);
                 softmax.rescale(out);
-                softmax.exponentiate(scores);
+                weigh();
             }
             pack_weights();
             if (IS_FP8) bank(step);
@@ -272,7 +278,7 @@ forward(const __grid_constant__ Params p, const __grid_constant__ Expression exp
         float4* banked = shared.banked[0] + (threadIdx.x - 128);
 #else
         // The offset keeps the array out of the registers.
-        float4 local[OUTPUTS / 4], *banked = local + p.zero;
+        float4 local[OUTPUTS / 4], *banked = local + p.zero[0];
 #endif
         Consumer consumer(shared, p, expression, warp - 4, banked);
         consumer.run();

@@ -1,0 +1,146 @@
+//! What both passes do with their stream: upload a plan's data, find addresses, and launch.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+
+use attn_api::backend::{Operand, Problem};
+use attn_api::{Error, Result, View, ViewMut};
+use cudarc::driver::{CudaFunction, CudaStream, result};
+
+use super::arguments::{self, Params, Tensor};
+use super::work::Items;
+use crate::errors::DriverResult;
+use crate::{CudaMemory, NAME};
+
+/// The blocks of one kernel, and the offset of their items in the upload if they are listed.
+#[derive(Clone, Copy)]
+pub(super) struct Step {
+    pub(super) count: u32,
+    items: Option<u64>,
+}
+
+/// Lays out what every run of a plan shares in one buffer, each part aligned to 16 bytes.
+#[derive(Default)]
+pub(super) struct Upload(Vec<u8>);
+
+impl Upload {
+    pub(super) fn add<T: bytemuck::Pod>(&mut self, part: &[T]) -> u64 {
+        let offset = self.0.len();
+        self.0.extend_from_slice(bytemuck::cast_slice(part));
+        self.0.resize(self.0.len().next_multiple_of(16), 0);
+        offset as u64
+    }
+
+    pub(super) fn step(&mut self, items: &Items) -> Step {
+        Step {
+            count: items.count as u32,
+            items: (!items.listed.is_empty()).then(|| self.add(&items.listed)),
+        }
+    }
+
+    /// Adds the problem's tables, and copies it all to the device.
+    pub(super) fn finish(mut self, stream: &Arc<CudaStream>, problem: &Problem) -> Result<Queue> {
+        let tables =
+            problem.score().into_iter().chain(problem.mask()).flat_map(|program| program.tables());
+        let offsets: Vec<u64> = tables.map(|table| self.add(table.words())).collect();
+        let upload =
+            (!self.0.is_empty()).then(|| CudaMemory::copied(stream, &self.0)).transpose()?;
+        let mut queue = Queue { stream: stream.clone(), upload, tables: Vec::new() };
+        queue.tables = offsets.into_iter().map(|offset| queue.uploaded(offset)).collect();
+        Ok(queue)
+    }
+}
+
+pub(super) fn argument<T: ?Sized>(value: &T) -> *mut c_void {
+    ptr::from_ref(value).cast_mut().cast()
+}
+
+/// A plan's stream, and its data on the device.
+pub(super) struct Queue {
+    stream: Arc<CudaStream>,
+    upload: Option<CudaMemory>,
+    tables: Vec<u64>,
+}
+
+impl Queue {
+    pub(super) fn uploaded(&self, offset: u64) -> u64 {
+        self.upload.as_ref().map_or(0, |upload| upload.pointer() + offset)
+    }
+
+    pub(super) fn with_items(&self, params: Params, step: Step) -> Params {
+        Params {
+            items: step.items.map_or(0, |offset| self.uploaded(offset)),
+            item_count: step.count,
+            ..params
+        }
+    }
+
+    pub(super) fn address(&self, tensor: &'static str, view: &View<'_>) -> Result<u64> {
+        CudaMemory::address_of(view, &self.stream)
+            .ok_or_else(|| Error::WrongDevice { tensor, backend: NAME.into() })
+    }
+
+    pub(super) fn tensor(&self, view: View<'_>, operand: &Operand) -> Result<Tensor> {
+        Ok(Tensor::new(self.address(operand.name(), &view)?, operand))
+    }
+
+    pub(super) fn optional(
+        &self,
+        view: Option<View<'_>>,
+        operand: Option<&Operand>,
+    ) -> Result<Tensor> {
+        view.zip(operand)
+            .map_or(Ok(Tensor::default()), |(view, operand)| self.tensor(view, operand))
+    }
+
+    /// Makes the device current for this thread, and gives the workspace's address.
+    pub(super) fn begin(&self, workspace: Option<ViewMut<'_>>) -> Result<u64> {
+        self.stream.context().bind_to_thread().while_doing("selecting the device")?;
+        workspace.map_or(Ok(0), |workspace| self.address("workspace", &workspace.as_view()))
+    }
+
+    /// The `Expression` argument, with `more` tensors after the problem's.
+    pub(super) fn expression(
+        &self,
+        problem: &Problem,
+        views: &[View<'_>],
+        more: impl Iterator<Item = (Tensor, [usize; 4])>,
+    ) -> Result<Vec<u64>> {
+        let read = views.iter().zip(problem.tensors());
+        let read = read.map(|(&view, operand)| Ok((self.tensor(view, operand)?, operand.shape())));
+        let tensors = read.chain(more.map(Ok)).collect::<Result<Vec<_>>>()?;
+        Ok(arguments::expression(problem, &tensors, &self.tables))
+    }
+
+    /// Zeroes part of the workspace.
+    pub(super) fn clear(&self, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: attn-api has checked that the workspace is as large as the plan laid it out.
+        unsafe { result::memset_d8_async(address, 0, bytes, self.stream.cu_stream()) }
+            .while_doing("clearing sums")
+    }
+
+    /// Launches a kernel of this plan, unless it has no blocks.
+    pub(super) fn launch<const N: usize>(
+        &self,
+        function: &CudaFunction,
+        blocks: [u32; 3],
+        (threads, shared_bytes): (usize, usize),
+        mut arguments: [*mut c_void; N],
+    ) -> Result<()> {
+        if blocks.contains(&0) {
+            return Ok(());
+        }
+        let (function, stream) = (function.cu_function(), self.stream.cu_stream());
+        let (grid, block, shared_bytes) =
+            (blocks.into(), (threads as u32, 1, 1), shared_bytes as u32);
+        // SAFETY: the arguments point at live values laid out as the kernel declares them, and the
+        // driver copies them before it returns. The kernel was compiled and scheduled for this
+        // call's problem, whose tensors attn-api has bounds-checked. They, the upload and the
+        // workspace are all freed in this stream's order.
+        unsafe {
+            result::launch_kernel(function, grid, block, shared_bytes, stream, &mut arguments)
+        }
+        .while_doing("launching a kernel")
+    }
+}
