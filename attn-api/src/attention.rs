@@ -210,7 +210,7 @@ impl<T: Clone> Attention<T> {
     }
 
     /// The factors that turn fp8 inputs back into their real values: f32 tensors that broadcast to
-    /// `[B, Hq]` for `q`, and to `[B, Hkv]` for `k` and `v`. Each factor is finite and above 0.
+    /// `[B, Hq]` for `q`, and to `[B, Hkv]` for `k` and `v`. Each factor is finite, and 0 or more.
     pub fn input_scales(self, q: impl Borrow<T>, k: impl Borrow<T>, v: impl Borrow<T>) -> Self {
         self.with(SlotId::QScale, q).with(SlotId::KScale, k).with(SlotId::VScale, v)
     }

@@ -27,9 +27,11 @@ pub(crate) fn require_nvrtc() -> Result<()> {
         Some(nvrtc) if !exports(nvrtc, "nvrtcGetLTOIR") => "is older than CUDA 12",
         Some(_) => return Ok(()),
     };
+    // cudarc looks only for the major version that it was built for, and older ones.
+    let package = if cudarc::driver::sys::CUDA_VERSION < 13_000 { "-cu12" } else { "" };
     Err(unavailable(format!(
         "the NVRTC library (libnvrtc) {problem}; install the CUDA toolkit, or run `pip install \
-         nvidia-cuda-nvrtc` and add its `lib` folder to LD_LIBRARY_PATH"
+         nvidia-cuda-nvrtc{package}` and add its `lib` folder to LD_LIBRARY_PATH"
     )))
 }
 

@@ -12,7 +12,7 @@ use attn_sparse::masks::Documents;
 #[derive(Clone, Copy, Debug)]
 enum Options {
     None,
-    /// Softcap, ALiBi, a bias a user's change and dropout.
+    /// Softcap, ALiBi, a bias, a user's change and dropout.
     Scores,
     /// A table, and a tensor that needs the refining kernel.
     Masks,

@@ -79,11 +79,11 @@ fn long_rows_keep_their_last_keys() {
 }
 
 #[test]
-fn fp8_scales_of_zero_and_below_mean_what_they_say() {
+fn an_fp8_scale_of_zero_weighs_keys_alike() {
     let Some(backend) = open() else { return };
     let case = Case::random([1, 2, 2, 200, 300, 64], DType::F8E4M3, 2).unwrap().causal();
     let scales = |values: [f32; 2]| HostTensor::from_f32(DType::F32, &[2], &values).unwrap();
-    let case = case.input_scales([scales([0.0, -0.5]), scales([1.0; 2]), scales([1.0; 2])]);
+    let case = case.input_scales([scales([0.0, 0.5]), scales([1.0; 2]), scales([1.0; 2])]);
     let mut resident = case.upload(&backend).unwrap();
     for family in backend.families().into_iter().filter(|&family| family != "tf32") {
         let mut plan = resident.plan(&Hints::new().with_family(family)).unwrap();

@@ -11,11 +11,9 @@ constexpr float SLACK = SAME<Weight, f8e4m3> ? 0.75f : 8.0f;
 // rounding of the shift would show, or overflow, so the peak is subtracted first.
 constexpr float LARGEST_SHIFT = 4096.0f;
 
-// A scale that joins the exponent's factor must be above 0, and the host cannot see fp8's. So 0
-// counts as tiny, and a negative one flips the dot products. The flip shares the branch of the
-// band's lower edge, where it costs other rows nothing.
-constexpr bool FOLDS_TENSOR_SCALES = IS_FP8 && !HAS_SCORE;
-constexpr int NEVER_OPEN = 0x7fffffff;
+// A scale that joins the exponent's factor must be above 0, and the host cannot see fp8's. So 0 counts
+// as tiny. A negative one is not allowed, and gives NaN.
+DEVICE float foldable(float scale) { return scale >= 0.0f ? fmaxf(scale, 0x1p-100f) : INF - INF; }
 
 struct Softmax {
     Row rows[2];
@@ -30,13 +28,11 @@ struct Softmax {
     bool moved;
 
     DEVICE void start(const Params& p, const Expression& expression, const Item& item, int first_row) {
-        bool is_flipped = false;
         UNROLL for (int r = 0; r < 2; ++r) {
             rows[r] = Row(p, item, first_row + lane() / 4 + 8 * r);
             score_terms[r] = expression.score_row(rows[r].at(p, item));
             scales[r] = rows[r].scale(p, item);
-            is_flipped |= FOLDS_TENSOR_SCALES && scales[r] < 0.0f;
-            if (FOLDS_TENSOR_SCALES) scales[r] = fabsf(scales[r]) < 0x1p-100f ? 0x1p-100f : fabsf(scales[r]);
+            if (IS_FP8 && !HAS_SCORE) scales[r] = foldable(scales[r]);
             peak[r] = -INF;
             // Padding may hold anything, and must not steer the warp: its weights are all 0.
             limit[r] = rows[r].is_used(item) ? -INF : INF;
@@ -45,7 +41,6 @@ struct Softmax {
         }
         open.start = __shfl_sync(ALL_LANES, rows[1].query, 31) + item.q_offset + p.lower;
         open.end = min(uniform(rows[0].query) + item.q_offset + p.upper + 1, item.kv_len);
-        if (FOLDS_TENSOR_SCALES && __any_sync(ALL_LANES, is_flipped)) open.start = NEVER_OPEN;
     }
 
     // Turns a tile's dot products into scores. Those of a tile that `is_masked` pass the mask too.
@@ -58,17 +53,6 @@ struct Softmax {
                 at.kv = key + column_of(i);
                 const float score = s[i] * scales[row_of(i)];
                 s[i] = expression.score_at(score, score_terms[row_of(i)], expression.score_key(at));
-            }
-        }
-        if (tile_key < open.start) {
-            if (FOLDS_TENSOR_SCALES && open.start == NEVER_OPEN) {
-                const float signs[2]{copysignf(1.0f, rows[0].scale(p, item)), copysignf(1.0f, rows[1].scale(p, item))};
-                UNROLL for (int i = 0; i < SCORES; ++i) s[i] *= signs[row_of(i)];
-            }
-            const int reach = item.q_offset + p.lower - key;
-            const int start[2]{rows[0].query + reach, rows[1].query + reach};
-            UNROLL for (int i = 0; i < SCORES; ++i) {
-                if (column_of(i) < start[row_of(i)]) s[i] = -INF;
             }
         }
         if (is_masked) {
@@ -86,6 +70,13 @@ struct Softmax {
                              min(rows[1].query + reach, item.kv_len) - key};
             UNROLL for (int i = 0; i < SCORES; ++i) {
                 if (column_of(i) >= end[row_of(i)]) s[i] = -INF;
+            }
+        }
+        if (tile_key < open.start) {
+            const int reach = item.q_offset + p.lower - key;
+            const int start[2]{rows[0].query + reach, rows[1].query + reach};
+            UNROLL for (int i = 0; i < SCORES; ++i) {
+                if (column_of(i) < start[row_of(i)]) s[i] = -INF;
             }
         }
     }
