@@ -36,6 +36,8 @@ mod manual {
     struct Attention;
     #[doc = include_str!("../docs/masks.md")]
     struct Masks;
+    #[doc = include_str!("../docs/training.md")]
+    struct Training;
     #[cfg(all(feature = "candle", feature = "ndarray"))]
     #[doc = include_str!("../docs/candle.md")]
     struct Adapters;

@@ -1,9 +1,10 @@
 use std::sync::Arc;
 
-use attn_api::backend::{Prepared, Problem};
+use attn_api::backend::{BackwardProblem, Prepared, Problem};
 use attn_api::{AttentionBackend, Choice, Error, Feature, Features, Hints, Result};
 
 use crate::kernel::Forward;
+use crate::kernel::backward::{Backward, BackwardPlan};
 use crate::plan::Plan;
 use crate::simd::{self, Simd};
 
@@ -25,17 +26,49 @@ impl CpuBackend {
     pub fn new() -> Self {
         Self
     }
+
+    fn pick_family(&self, problem: &Problem, hints: &Hints) -> Result<(Box<dyn Family>, Choice)> {
+        // The planning methods are public, so the check may not be left to the usual caller.
+        if let Some(what) = self.features().lacking(problem) {
+            return Err(unsupported(what));
+        }
+        let asked = hints.family();
+        let (name, family) = host_families()
+            .find(|&(name, _)| asked.is_none_or(|asked| asked == name))
+            .ok_or_else(|| {
+                let (asked, known) = (asked.unwrap_or_default(), self.families().join(", "));
+                unusable_hint(format!("this host has no family `{asked}`, only {known}"))
+            })?;
+        let reason = if asked.is_some() { "asked for" } else { "the widest vectors of this host" };
+        Ok((family, Choice::new(name, reason)))
+    }
 }
 
 /// The kernel, compiled for one instruction set.
 trait Family {
     fn prepare(&self, problem: &Problem, plan: Plan, choice: Choice) -> Prepared;
+    fn prepare_backward(
+        &self,
+        problem: &BackwardProblem,
+        plan: BackwardPlan,
+        choice: Choice,
+    ) -> Prepared;
 }
 
 impl<S: Simd> Family for S {
     fn prepare(&self, problem: &Problem, plan: Plan, choice: Choice) -> Prepared {
         let bytes = plan.workspace_bytes;
         Prepared::new(problem, choice, Forward::new(*self, plan)).with_workspace(bytes)
+    }
+
+    fn prepare_backward(
+        &self,
+        problem: &BackwardProblem,
+        plan: BackwardPlan,
+        choice: Choice,
+    ) -> Prepared {
+        let bytes = plan.workspace_bytes();
+        Prepared::backward(problem, choice, Backward::new(*self, plan)).with_workspace(bytes)
     }
 }
 
@@ -90,6 +123,8 @@ impl AttentionBackend for CpuBackend {
             Feature::ScoreExpression,
             Feature::Sinks,
             Feature::Lse,
+            Feature::Dropout,
+            Feature::Backward,
         ];
         Features::new(list, MAX_HEAD_SIZE)
     }
@@ -99,23 +134,20 @@ impl AttentionBackend for CpuBackend {
     }
 
     fn plan(&self, problem: &Problem, hints: &Hints) -> Result<Prepared> {
-        // This method is public, so the check may not be left to the usual caller.
-        if let Some(what) = self.features().lacking(problem) {
-            return Err(unsupported(what));
-        }
-        let asked = hints.family();
-        let (name, family) = host_families()
-            .find(|&(name, _)| asked.is_none_or(|asked| asked == name))
-            .ok_or_else(|| {
-                let (asked, known) = (asked.unwrap_or_default(), self.families().join(", "));
-                unusable_hint(format!("this host has no family `{asked}`, only {known}"))
-            })?;
-        let reason = if asked.is_some() { "asked for" } else { "the widest vectors of this host" };
-
+        let (family, choice) = self.pick_family(problem, hints)?;
         let plan = Plan::new(problem, hints)?;
         let tiling = plan.schedule.tiling();
         let splits = hints.splits().unwrap_or_else(|| plan.schedule.most_parts());
-        let choice = Choice::new(name, reason).with_tile(tiling.rows(), tiling.keys());
+        let choice = choice.with_tile(tiling.rows(), tiling.keys());
         Ok(family.prepare(problem, plan, choice.with_splits(splits)))
+    }
+
+    fn plan_backward(&self, problem: &BackwardProblem, hints: &Hints) -> Result<Prepared> {
+        let (family, choice) = self.pick_family(problem, hints)?;
+        let plan = BackwardPlan::new(problem, hints)?;
+        let splits = hints.splits().unwrap_or_else(|| plan.most_parts());
+        let choice =
+            choice.with_tile(plan.tiling().rows(), plan.tiling().keys()).with_splits(splits);
+        Ok(family.prepare_backward(problem, plan, choice.with_determinism()))
     }
 }

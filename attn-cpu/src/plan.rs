@@ -16,13 +16,14 @@ const ITEMS: usize = 128;
 /// The keys and values of heads that run side by side should fit in the last-level cache.
 const SHARED_CACHE_BYTES: usize = 8 << 20;
 /// Multiplications that take about as long as waking a thread does.
-const WORK_PER_THREAD: u64 = 1 << 20;
+pub(crate) const WORK_PER_THREAD: u64 = 1 << 20;
 
 /// All that is decided before a run, whatever the instruction set.
 pub(crate) struct Plan {
     pub(crate) schedule: Schedule,
     pub(crate) score: Option<Compiled>,
     pub(crate) mask: Option<Compiled>,
+    pub(crate) dropout: Option<Compiled>,
     /// The most rows that any tile has in use.
     pub(crate) rows: usize,
     /// The most threads that the work can repay.
@@ -34,6 +35,7 @@ impl Plan {
     pub(crate) fn new(problem: &Problem, hints: &Hints) -> Result<Self> {
         let score = problem.score().map(Compiled::new).transpose()?;
         let mask = problem.mask().map(Compiled::new).transpose()?;
+        let dropout = problem.dropout().map(|dropout| Compiled::new(dropout.keep())).transpose()?;
 
         let distinct = if problem.is_uniform() { 1 } else { usize::MAX };
         let (queries, keys) = problem.sequences().take(distinct).fold((0, 0), |most, sequence| {
@@ -58,7 +60,7 @@ impl Plan {
         let slot_bytes = rows * kernel::partial_len(problem) * size_of::<f32>();
         let workspace_bytes = schedule.partials().checked_mul(slot_bytes);
         let workspace_bytes = workspace_bytes.ok_or(Error::OutOfMemory { bytes: usize::MAX })?;
-        Ok(Self { schedule, score, mask, rows, threads, workspace_bytes })
+        Ok(Self { schedule, score, mask, dropout, rows, threads, workspace_bytes })
     }
 }
 

@@ -54,6 +54,7 @@ PREFILL = [
     Shape(8, 8, 2048, 2048, 64, causal=True),
     Shape(8, 8, 4096, 4096, 128, causal=True),
 ]
+BACKWARD = [Shape(8, 8, 1024, 1024, 64), Shape(8, 8, 1024, 1024, 64, causal=True)]
 DECODE = [Shape(32, 8, 1, 8192, 128), Shape(9, 3, 1, 2048, 64)]
 MASKED = Shape(4, 4, 8192, 8192, 64)
 MASKS = {
@@ -72,8 +73,19 @@ def run_json(command: Iterable[object]) -> dict[str, Any]:
     return dict(json.loads(subprocess.check_output([str(word) for word in command])))
 
 
+def median_seconds(work: Callable[[], object]) -> float:
+    """Over about a second."""
+    times: list[float] = []
+    end = time.perf_counter() + 1
+    while len(times) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
 def pytorch_seconds(shape: Shape) -> float:
-    """The median over about a second, in f32. A group's heads are folded into rows."""
+    """The forward pass, in f32. A group's heads are folded into rows."""
     rows = shape.queries * shape.heads // shape.kv_heads
     q = torch.randn(1, shape.kv_heads, rows, shape.size)
     k, v = (torch.randn(1, shape.kv_heads, shape.keys, shape.size) for _ in "kv")
@@ -82,13 +94,16 @@ def pytorch_seconds(shape: Shape) -> float:
         # The last row sees every key, causal or not.
         weights = (q[:, :, -1:] @ k.mT / math.sqrt(shape.size)).softmax(-1)
         torch.testing.assert_close(out[:, :, -1:], weights @ v, atol=1e-4, rtol=1e-4)
-        times: list[float] = []
-        end = time.perf_counter() + 1
-        while len(times) < 3 or time.perf_counter() < end:
-            start = time.perf_counter()
-            scaled_dot_product_attention(q, k, v, is_causal=shape.causal)
-            times.append(time.perf_counter() - start)
-    return statistics.median(times)
+        return median_seconds(lambda: scaled_dot_product_attention(q, k, v, is_causal=shape.causal))
+
+
+def pytorch_backward_seconds(shape: Shape) -> float:
+    """The backward pass alone, in f32, with as many heads and keys as query heads and rows."""
+    sizes = (1, shape.heads, shape.queries, shape.size)
+    q, k, v = (torch.randn(sizes, requires_grad=True) for _ in "qkv")
+    out = scaled_dot_product_attention(q, k, v, is_causal=shape.causal)
+    d_out = torch.randn(sizes)
+    return median_seconds(lambda: torch.autograd.grad(out, (q, k, v), d_out, retain_graph=True))
 
 
 def ratio(rates: list[float], baseline: list[float]) -> float:
@@ -146,6 +161,21 @@ class Bench:
         gains = [self.prefill_row(shape) for shape in PREFILL]
         print(f"\nGeometric mean over PyTorch: {statistics.geometric_mean(gains):.2f}")
 
+    def backward_row(self, shape: Shape) -> None:
+        rates = self.in_turn(
+            {
+                "Ours": self.ours(shape, "f32", "tflops", "--backward"),
+                "PyTorch": lambda: 2.5 * shape.gigaflop() / pytorch_backward_seconds(shape),
+            }
+        )
+        medians = (f"{statistics.median(each):.0f}" for each in rates.values())
+        print_row(shape, *medians, f"{ratio(rates['Ours'], rates['PyTorch']):.2f}")
+
+    def backward(self) -> None:
+        print_heading("Backward, B1 H8, f32, GFLOP/s", "Shape", "Ours", "PyTorch", "Ratio")
+        for shape in BACKWARD:
+            self.backward_row(shape)
+
     def decode_rows(self, shape: Shape) -> None:
         def read(dtype: str) -> Candidate:
             return lambda: run_json([self.ceilings, shape.kv_bytes(dtype)])["read_gb_per_s"][0]
@@ -187,7 +217,12 @@ class Bench:
 
 
 def main() -> None:
-    tables = {"prefill": Bench.prefill, "decode": Bench.decode, "masks": Bench.masks}
+    tables = {
+        "prefill": Bench.prefill,
+        "backward": Bench.backward,
+        "decode": Bench.decode,
+        "masks": Bench.masks,
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

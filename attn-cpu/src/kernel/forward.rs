@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use attn_api::DType;
-use attn_api::backend::Sequence;
-use attn_sparse::schedule::{RowTile, WorkItem};
+use attn_api::backend::{Dropout, Problem, Sequence};
+use attn_sparse::schedule::{RowTile, Tiling, WorkItem};
 
 use super::ahead::Ahead;
 use super::results::Totals;
@@ -40,10 +40,11 @@ pub(super) fn work<S: Simd>(simd: S, job: &Job<'_>, queue: &Queue) {
         keys * packed[1],
         registers(&plan.score).unwrap_or(0),
         registers(&plan.mask).unwrap_or(0),
+        registers(&plan.dropout).unwrap_or(0),
     ];
     scratch::with_buffers(
         lens,
-        |[q, out, maxima, sums, staging, scores, kept, k, v, score, mask]| {
+        |[q, out, maxima, sums, staging, scores, kept, k, v, score, mask, dropout]| {
             let lines = |vectors, stride| Lines { vectors, stride };
             let interpreter = |compiled, program, registers| {
                 Some(Interpreter::new(simd, compiled?, program?, problem, &job.tensors, registers))
@@ -61,6 +62,12 @@ pub(super) fn work<S: Simd>(simd: S, job: &Job<'_>, queue: &Queue) {
                 kept: lines(kept, steps),
                 score: interpreter(plan.score.as_ref(), problem.score(), score),
                 mask: interpreter(plan.mask.as_ref(), problem.mask(), mask),
+                dropout: interpreter(
+                    plan.dropout.as_ref(),
+                    problem.dropout().map(Dropout::keep),
+                    dropout,
+                ),
+                dropout_factor: problem.dropout().map_or(1.0, Dropout::factor),
             };
             let packed = [lines(k, packed[0]), lines(v, packed[1])];
             let queries = Vec::with_capacity(plan.rows);
@@ -95,26 +102,13 @@ struct KeyTile<'a> {
 impl<S: Simd> Worker<'_, S> {
     fn run(&mut self, item: &WorkItem) {
         let sequence = self.job.problem.sequence(item.row_tile().sequence());
-        let live = self.list_queries(&sequence, item.row_tile());
+        let (problem, tiling) = (self.job.problem, self.job.plan.schedule.tiling());
+        let live = list_queries(problem, tiling, item.row_tile(), &mut self.queries);
         if live > 0 {
             self.load_queries(&sequence, live);
             self.attend(&sequence, item, live);
         }
         self.finish(&sequence, item, live);
-    }
-
-    /// Lists the tile's rows, and counts those that are not padding, which come first.
-    fn list_queries(&mut self, sequence: &Sequence, tile: RowTile) -> usize {
-        let (tiling, band) = (self.job.plan.schedule.tiling(), self.job.problem.band());
-        let (rows, heads) = (tiling.folded_rows(sequence, tile.index()), tiling.folded_heads());
-        let (mut row, mut head) = (rows.start / heads, rows.start % heads);
-        self.queries.clear();
-        for _ in rows {
-            let keys = band.keys(sequence, row);
-            self.queries.push(Query { head: tile.head() + head, row, keys });
-            (row, head) = if head + 1 == heads { (row + 1, 0) } else { (row, head + 1) };
-        }
-        self.queries.partition_point(|query| query.row < sequence.q_len())
     }
 
     fn load_queries(&mut self, sequence: &Sequence, live: usize) {
@@ -145,13 +139,15 @@ impl<S: Simd> Worker<'_, S> {
         let (queries, lanes) = (&queries[..live], state.lanes);
         let kv_head = queries[0].head / job.problem.group_size();
         let panel_lines = state.panel_lines();
-        for program in [&mut state.score, &mut state.mask].into_iter().flatten() {
+        for program in [&mut state.score, &mut state.mask, &mut state.dropout].into_iter().flatten()
+        {
             program.begin_item(lanes, *sequence, kv_head);
         }
 
         let mut tiles = key_tiles(job, sequence, kv_head, item, band_of(queries)).peekable();
         while let Some(KeyTile { keys, is_masked, stored }) = tiles.next() {
-            for program in state.score.iter_mut().chain(state.mask.as_mut().filter(|_| is_masked)) {
+            let mask = state.mask.as_mut().filter(|_| is_masked);
+            for program in state.score.iter_mut().chain(mask).chain(&mut state.dropout) {
                 program.begin_tile(keys.clone());
             }
             let next = |tensor: usize| tiles.peek().map(|tile| tile.stored[tensor]);
@@ -215,6 +211,25 @@ impl<S: Simd> Worker<'_, S> {
             write(padding, Totals { maximum: softmax::NO_MAXIMUM, sum: 0.0 }, values);
         }
     }
+}
+
+/// Lists a tile's rows, and counts those that are not padding, which come first.
+pub(super) fn list_queries(
+    problem: &Problem,
+    tiling: Tiling,
+    tile: RowTile,
+    queries: &mut Vec<Query>,
+) -> usize {
+    let (sequence, band) = (problem.sequence(tile.sequence()), problem.band());
+    let (rows, heads) = (tiling.folded_rows(&sequence, tile.index()), tiling.folded_heads());
+    let (mut row, mut head) = (rows.start / heads, rows.start % heads);
+    queries.clear();
+    for _ in rows {
+        let keys = band.keys(&sequence, row);
+        queries.push(Query { head: tile.head() + head, row, keys });
+        (row, head) = if head + 1 == heads { (row + 1, 0) } else { (row, head + 1) };
+    }
+    queries.partition_point(|query| query.row < sequence.q_len())
 }
 
 /// An item's key tiles. This is the one place that knows where a key is stored.

@@ -1,4 +1,4 @@
-//! The forward pass.
+//! The forward pass, whose parts the [`backward`] pass shares.
 //!
 //! A work item is a tile of rows and its key tiles. Scores are held in *lines*: runs of vectors, one
 //! for each *step* along the keys. A few lines make a *panel*, which goes through the products and
@@ -24,6 +24,7 @@ macro_rules! unrolled {
 }
 
 mod ahead;
+pub(crate) mod backward;
 mod dots;
 mod forward;
 mod outer;

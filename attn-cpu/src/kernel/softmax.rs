@@ -42,7 +42,7 @@ impl Exponential {
     /// Of each `score - maximum`. The steps of several are interleaved, since one alone is a chain
     /// too long for a processor to overlap with the next.
     #[inline(always)]
-    fn of<S: Simd, const N: usize>(
+    pub(super) fn of<S: Simd, const N: usize>(
         self,
         simd: S,
         scores: [S::Vector; N],
@@ -161,6 +161,16 @@ pub(super) fn hide_masked<S: Simd>(simd: S, kept: &[S::Vector], scores: &mut [S:
         let scores: &mut [u32] = bytemuck::cast_slice_mut(scores);
         for (score, &kept) in scores.iter_mut().zip(bytemuck::cast_slice::<_, u32>(kept)) {
             *score = *score & kept | f32::NEG_INFINITY.to_bits() & !kept;
+        }
+    });
+}
+
+/// Multiplies by `factor` where the lane of `kept` is set, and by 0 elsewhere.
+pub(super) fn drop_out<S: Simd>(simd: S, kept: &[S::Vector], factor: f32, line: &mut [S::Vector]) {
+    vectorized!(simd, {
+        let line: &mut [f32] = bytemuck::cast_slice_mut(line);
+        for (value, &kept) in line.iter_mut().zip(bytemuck::cast_slice::<_, u32>(kept)) {
+            *value *= f32::from_bits(factor.to_bits() & kept);
         }
     });
 }

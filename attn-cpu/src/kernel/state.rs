@@ -31,6 +31,8 @@ pub(super) struct State<'a, S: Simd> {
     pub(super) kept: Lines<'a, S::Vector>,
     pub(super) score: Option<Interpreter<'a, S>>,
     pub(super) mask: Option<Interpreter<'a, S>>,
+    pub(super) dropout: Option<Interpreter<'a, S>>,
+    pub(super) dropout_factor: f32,
 }
 
 /// A few lines of a tile of rows, against one tile of keys.
@@ -124,16 +126,15 @@ impl<S: Simd> State<'_, S> {
         // Change, hide and exponentiate the scores.
         let mut rescale = [bytemuck::Zeroable::zeroed(); MAX_PANEL];
         for (line, queries) in lines.enumerate() {
+            self.change_and_hide(panel, line, queries, &steps);
             let scores = &mut self.scores.line(line)[..steps.len()];
-            if let Some(change) = &mut self.score {
-                change.run(queries, steps.start, scores);
-            }
-            if panel.is_masked {
-                softmax::hide_masked(simd, &self.kept.line(line)[steps.clone()], scores);
-            }
-            softmax::hide_outside_band(simd, lanes, queries, &panel.keys, &steps, scores);
             let totals = [&mut self.maxima[first + line], &mut self.sums[first + line]];
             softmax::update(simd, lanes, self.exponential, scores, totals, &mut rescale[line]);
+            if let Some(dropout) = &mut self.dropout {
+                let kept = &mut self.kept.line(line)[..steps.len()];
+                dropout.run(queries, steps.start, kept);
+                softmax::drop_out(simd, kept, self.dropout_factor, scores);
+            }
         }
 
         // Weights times values.
@@ -143,6 +144,25 @@ impl<S: Simd> State<'_, S> {
             Lanes::Rows => outer::accumulate(simd, rescale, weights, values, out, ahead),
             Lanes::Keys => dots::accumulate(simd, rescale, weights, values, out, ahead),
         }
+    }
+
+    /// Runs the score program over one line of a panel, and makes its hidden scores `-inf`.
+    #[inline(always)]
+    pub(super) fn change_and_hide(
+        &mut self,
+        panel: &Panel<'_>,
+        line: usize,
+        queries: &[Query],
+        steps: &Range<usize>,
+    ) {
+        let scores = &mut self.scores.line(line)[..steps.len()];
+        if let Some(change) = &mut self.score {
+            change.run(queries, steps.start, scores);
+        }
+        if panel.is_masked {
+            softmax::hide_masked(self.simd, &self.kept.line(line)[steps.clone()], scores);
+        }
+        softmax::hide_outside_band(self.simd, self.lanes, queries, &panel.keys, steps, scores);
     }
 
     /// Copies a line's weighted values into `rows`, one row after another.

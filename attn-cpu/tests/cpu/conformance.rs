@@ -17,8 +17,5 @@ fn every_family_conforms() {
     let report = suite.run(&cpu());
     println!("{report}");
     assert!(report.is_success());
-    let is_for_training =
-        |name: &str| name.starts_with("backward/") || name.starts_with("dropout/");
-    assert!(report.declined_checks().all(is_for_training));
-    assert_eq!(report.unusable(), 0);
+    assert_eq!((report.declined(), report.unusable()), (0, 0));
 }

@@ -1,6 +1,8 @@
 //! Tests of the CPU backend.
 
 mod conformance;
+mod gradients;
+mod long;
 mod plans;
 mod random_problems;
 mod threads;

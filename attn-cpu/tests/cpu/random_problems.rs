@@ -17,13 +17,13 @@ use rand::{Rng, SeedableRng};
 use crate::{cpu, families};
 
 /// A tensor in a random layout, with NaN in its gaps.
-struct Scattered {
+pub struct Scattered {
     words: Vec<u64>,
     layout: Layout,
 }
 
 impl Scattered {
-    fn new(rng: &mut SmallRng, dtype: DType, shape: [usize; 4]) -> Self {
+    pub fn new(rng: &mut SmallRng, dtype: DType, shape: [usize; 4]) -> Self {
         let mut order = [3, 2, 1, 0];
         let is_plain = rng.random_bool(0.6);
         if !is_plain {
@@ -47,16 +47,16 @@ impl Scattered {
         tensor
     }
 
-    fn view(&self) -> View<'_> {
+    pub fn view(&self) -> View<'_> {
         View::from_bytes(bytemuck::cast_slice(&self.words), self.layout).unwrap()
     }
 
-    fn view_mut(&mut self) -> ViewMut<'_> {
+    pub fn view_mut(&mut self) -> ViewMut<'_> {
         ViewMut::from_bytes(bytemuck::cast_slice_mut(&mut self.words), self.layout).unwrap()
     }
 }
 
-fn indices([a, b, c, d]: [usize; 4]) -> impl Iterator<Item = [usize; 4]> {
+pub fn indices([a, b, c, d]: [usize; 4]) -> impl Iterator<Item = [usize; 4]> {
     (0..a * b * c * d).map(move |n| [n / (b * c * d), n / (c * d) % b, n / d % c, n % d])
 }
 
