@@ -31,7 +31,7 @@ fn with_options(dtype: DType) -> Result<Case> {
 
 fn forward(checks: &mut Checks) {
     let pattern = |t| Ok(counting([2, 2, 1, 140, LONG, D], t, 1)?.dropout(0.5, SEED));
-    checks.add("dropout/forward/pattern", pattern).only(&TRAINED).splits(&[2]).small();
+    checks.add("dropout/forward/pattern", pattern).splits(&[2]).small();
     let decode = |t| Ok(counting([3, 8, 2, 1, 705, D], t, 1)?.dropout(0.3, SEED));
     checks.add("dropout/forward/decode", decode).only(&TRAINED).splits(&[1, 3]);
     checks.add("dropout/forward/ragged", packed).only(&[BF16]);

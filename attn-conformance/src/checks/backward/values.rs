@@ -3,12 +3,15 @@
 use attn_api::DType::{self, BF16, F16, F32};
 
 use crate::checks::Checks;
-use crate::checks::build::{LONG, averaging, floats, noise, ramp, random, single, tensor, truths};
+use crate::checks::build::{
+    D, LONG, averaging, floats, given, noise, ramp, random, single, tensor, truths,
+};
 use crate::{Case, Result};
 
 pub(super) fn add(checks: &mut Checks) {
     empty_rows(checks);
     extreme_biases(checks);
+    large_scores(checks);
     sums(checks);
 }
 
@@ -71,6 +74,21 @@ fn extreme_biases(checks: &mut Checks) {
         Ok(random(single(70, LONG), t)?.bias(tensor(F32, &[LONG], level)?))
     };
     checks.backward("extreme_bias/as_padding", padded).only(&[F32, BF16]);
+}
+
+/// A score that is made again must not land above its row's LSE by enough to overflow.
+fn large_scores(checks: &mut Checks) {
+    for (name, size) in [("1e4", 1e4), ("1e12", 1e12), ("minus_1e12", -1e12)] {
+        // Two keys in three are far below the others, which share the weight.
+        let build = move |t| {
+            let far = if size > 0.0 { 0.5 } else { 2.0 };
+            let key = |[_, _, key, _]: [usize; 4]| if key % 3 == 1 { 1.0 } else { far };
+            let value = |[_, _, key, feature]: [usize; 4]| ((key + feature) % 7) as f32;
+            let case = given(single(20, 270), t, [&|_| f32::signum(size), &key, &value])?;
+            Ok(case.scale(f32::abs(size) / D as f32).with_separate_scores())
+        };
+        checks.backward(&format!("large_scores/{name}"), build).only(&[F32, BF16]);
+    }
 }
 
 fn sums(checks: &mut Checks) {

@@ -262,17 +262,20 @@ impl Head<'_> {
         }
         let weights = scores.map(|score| self.weight(score, partial.max));
         let at = |column| Point::new(self.problem, self.sequence, self.head, row, start + column);
-        let dropped: [f32; TILE] = std::array::from_fn(|column| match weights[column] {
-            0.0 => 0.0,
-            weight => weight * self.kernel.dropout(self.problem, &at(column)),
-        });
-        for weight in if self.has(NormalisesAfterDropout) { dropped } else { weights } {
+        let drop = |weights: [f32; TILE]| {
+            std::array::from_fn(|column| match weights[column] {
+                0.0 => 0.0,
+                weight => weight * self.kernel.dropout(self.problem, &at(column)),
+            })
+        };
+        for weight in if self.has(NormalisesAfterDropout) { drop(weights) } else { weights } {
             partial.sum += weight;
             if self.has(SumsInHalf) {
                 partial.sum = f16::from_f32(partial.sum).to_f32();
             }
         }
-        let weights = dropped.map(|weight| arithmetic.round_weight(weight, dtype));
+        // Rounded first: fp8 has no room for dropout's factor.
+        let weights = drop(weights.map(|weight| arithmetic.round_weight(weight, dtype)));
         for (out, column) in partial.out.iter_mut().zip(self.v) {
             let values = &column[start..column.len().min(start + TILE)];
             *out = arithmetic.dot(*out, &weights[..values.len()], values, dtype);
