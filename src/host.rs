@@ -5,7 +5,8 @@ use std::num::NonZeroUsize;
 use std::sync::{Arc, LazyLock};
 
 use attn_api::{
-    Attention, AttentionBackend, Element, Error, Layout, PlanCache, Result, Tensors, View, ViewMut,
+    Attention, AttentionBackend, Element, Error, Gradients, Hints, Layout, PlanCache, Result,
+    Tensors, View, ViewMut,
 };
 use attn_cpu::CpuBackend;
 
@@ -19,9 +20,21 @@ thread_local! {
 }
 
 pub(crate) fn run(attention: &Attention<View<'_>>, tensors: Tensors<'_>) -> Result<()> {
+    with_plans(|plans| plans.run(&BACKEND, attention, tensors))
+}
+
+pub(crate) fn run_backward(
+    attention: &Attention<View<'_>>,
+    gradients: Gradients<'_>,
+    hints: &Hints,
+) -> Result<()> {
+    with_plans(|plans| plans.run_backward(&BACKEND, attention, gradients, hints))
+}
+
+fn with_plans(run: impl FnOnce(&mut PlanCache) -> Result<()>) -> Result<()> {
     // Taken, not borrowed: a rayon worker that waits for this call may start another one.
     let mut plans = PLANS.take().unwrap_or_else(|| PlanCache::new(CACHED_PLANS));
-    let result = plans.run(&BACKEND, attention, tensors);
+    let result = run(&mut plans);
     PLANS.set(Some(plans));
     result
 }
@@ -48,7 +61,8 @@ pub(crate) fn run_into_new<T: Element>(
     Ok((out, lse))
 }
 
-fn reserve<T: Element>(values: &mut Vec<T>, layout: Layout) -> Result<ViewMut<'_>> {
+/// Lends an empty vector's capacity as an output, with a layout that has no gaps or offset.
+pub(crate) fn reserve<T: Element>(values: &mut Vec<T>, layout: Layout) -> Result<ViewMut<'_>> {
     let bytes = layout.byte_len();
     assert!(layout.dtype() == T::DTYPE && bytes == layout.len() * size_of::<T>());
     values.try_reserve_exact(layout.len()).map_err(|_| Error::OutOfMemory { bytes })?;

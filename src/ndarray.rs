@@ -11,8 +11,8 @@
 //! # Ok::<(), attn_kit::Error>(())
 //! ```
 
-use ::ndarray::{Array, Array3, Array4, ArrayRef, ArrayRef4, Dimension};
-use attn_api::{DType, Element, Layout, Result, Tensors, View, ViewMut};
+use ::ndarray::{Array, Array3, Array4, ArrayRef, ArrayRef3, ArrayRef4, Dimension};
+use attn_api::{DType, Element, Error, Gradients, Hints, Layout, Result, Tensors, View, ViewMut};
 
 use crate::host;
 
@@ -51,6 +51,23 @@ pub trait Forward: sealed::Sealed {
     ) -> Result<()>;
 }
 
+/// The backward pass of an [`Attention`], under the options of the forward one.
+pub trait Backward: sealed::Sealed {
+    /// `[dq, dk, dv]` in standard layout, from `[q, k, v]`, what [`Forward::forward_with_lse`] made
+    /// of them, and the gradient that arrives at `out`.
+    fn gradients<T: Element>(
+        &self,
+        inputs: [&ArrayRef4<T>; 3],
+        out: &ArrayRef4<T>,
+        lse: &ArrayRef3<f32>,
+        d_out: &ArrayRef4<T>,
+    ) -> Result<[Array4<T>; 3]>;
+
+    /// Writes into arrays of any layout, lent by [`view`] and [`view_mut`]. This form also takes a
+    /// gradient at the LSE, and gives those of the bias, the sinks and slots.
+    fn gradients_into(&self, gradients: Gradients<'_>) -> Result<()>;
+}
+
 mod sealed {
     pub trait Sealed {}
     impl Sealed for super::Attention<'_> {}
@@ -85,12 +102,34 @@ impl Forward for Attention<'_> {
         v: &ArrayRef4<T>,
         out: &mut ArrayRef4<U>,
     ) -> Result<()> {
-        let layout = layout(out)?;
-        let start = out.as_mut_ptr().wrapping_sub(layout.offset());
-        // SAFETY: the layout holds exactly the array's elements, which are borrowed exclusively.
-        // Validation lets only float types be written, and any bits are a float.
-        let out = unsafe { ViewMut::from_raw(start.cast(), layout) }?;
-        host::run(self, Tensors::new(view(q)?, view(k)?, view(v)?, out))
+        host::run(self, Tensors::new(view(q)?, view(k)?, view(v)?, view_mut(out)?))
+    }
+}
+
+impl Backward for Attention<'_> {
+    fn gradients<T: Element>(
+        &self,
+        inputs @ [q, k, v]: [&ArrayRef4<T>; 3],
+        out: &ArrayRef4<T>,
+        lse: &ArrayRef3<f32>,
+        d_out: &ArrayRef4<T>,
+    ) -> Result<[Array4<T>; 3]> {
+        let mut filled = [(); 3].map(|()| Vec::<T>::new());
+        let [dq, dk, dv] = &mut filled;
+        let [dq, dk, dv] = [(dq, q), (dk, k), (dv, v)]
+            .map(|(values, input)| host::reserve(values, Layout::new(T::DTYPE, input.shape())?));
+        let (qkv, results) = ([view(q)?, view(k)?, view(v)?], [dq?, dk?, dv?]);
+        self.gradients_into(Gradients::new(qkv, view(out)?, view(lse)?, view(d_out)?, results))?;
+        Ok([0, 1, 2].map(|n| {
+            let mut values = std::mem::take(&mut filled[n]);
+            // SAFETY: a run that succeeds writes every element of its outputs.
+            unsafe { values.set_len(inputs[n].len()) };
+            Array::from_shape_vec(inputs[n].raw_dim(), values).expect("made for this shape")
+        }))
+    }
+
+    fn gradients_into(&self, gradients: Gradients<'_>) -> Result<()> {
+        host::run_backward(self, gradients, &Hints::new())
     }
 }
 
@@ -100,6 +139,19 @@ pub fn view<T: Element, D: Dimension>(array: &ArrayRef<T, D>) -> Result<View<'_>
     let start = array.as_ptr().wrapping_sub(layout.offset());
     // SAFETY: the layout holds exactly the array's elements, which stay borrowed.
     unsafe { View::from_raw(start.cast(), layout) }
+}
+
+/// Borrows an array of numbers as an output.
+pub fn view_mut<T: Element, D: Dimension>(array: &mut ArrayRef<T, D>) -> Result<ViewMut<'_>> {
+    if T::DTYPE == DType::Bool {
+        let reason = "an array of booleans cannot be written to".into();
+        return Err(Error::InvalidTensor { tensor: "out", reason });
+    }
+    let layout = layout(array)?;
+    let start = array.as_mut_ptr().wrapping_sub(layout.offset());
+    // SAFETY: the layout holds exactly the array's elements, which are borrowed exclusively, and
+    // any bits are a value of every other element type.
+    unsafe { ViewMut::from_raw(start.cast(), layout) }
 }
 
 /// The array's layout, counted from its element with the lowest address.

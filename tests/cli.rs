@@ -30,8 +30,12 @@ impl Folder {
 
     /// Three positions with equal scores and the values 2, 4 and 9.
     fn write_case(&self, name: &str, option: (&str, &str), out: Option<[f32; 3]>) {
+        self.write_case_with(name, option, out.map(|out| ("out", out)).as_slice());
+    }
+
+    fn write_case_with(&self, name: &str, option: (&str, &str), more: &[(&str, [f32; 3])]) {
         let tensors = [("q", [0.0; 3]), ("k", [0.0; 3]), ("v", [2.0, 4.0, 9.0])];
-        let tensors = tensors.into_iter().chain(out.map(|out| ("out", out)));
+        let tensors = tensors.into_iter().chain(more.iter().copied());
         let bytes: Vec<_> = tensors.map(|(name, all)| (name, all.map(f32::to_le_bytes))).collect();
         let views = bytes.iter().map(|(name, bytes)| {
             (*name, TensorView::new(Dtype::F32, vec![1, 1, 3, 1], bytes.as_flattened()).unwrap())
@@ -118,6 +122,38 @@ fn run_writes_the_results() {
         }
     }
     assert_eq!(folder.contents().len(), 2);
+}
+
+#[test]
+fn a_case_with_d_out_gives_gradients() {
+    let folder = Folder::new();
+    let (d_out, dv) = (("d_out", [6.0; 3]), [11.0, 5.0, 2.0]);
+    folder.write_case_with("right", CAUSAL, &[d_out, ("dv", dv), ("dq", [0.0; 3])]);
+    folder.write_case_with("wrong", CAUSAL, &[d_out, ("dv", [6.0; 3])]);
+    folder.succeeds("check right --backend cpu");
+    folder.refuses("check wrong --backend cpu", 1, "`dv`: 3 of 3 elements are wrong");
+
+    folder.succeeds("run right -o results --backend cpu");
+    let bytes = fs::read(folder.path("results")).unwrap();
+    let results = SafeTensors::deserialize(&bytes).unwrap();
+    let mut names = results.names();
+    names.sort_unstable();
+    assert_eq!(names, ["dk", "dq", "dv", "lse", "out"]);
+    let saved = results.tensor("dv").unwrap();
+    for (&value, want) in saved.data().as_chunks().0.iter().zip(dv) {
+        assert_near(f32::from_le_bytes(value).into(), want.into());
+    }
+}
+
+#[test]
+fn bench_times_the_backward_pass() {
+    let folder = Folder::new();
+    let json = folder.bench("--shape 1,2,1,90,90,16 --backward --deterministic --dropout 0.1");
+    assert!(json["backward"] == true && json["deterministic"] == true, "{json}");
+    let operations = json["tflops"].as_f64().unwrap() * json["median_ms"].as_f64().unwrap() * 1e9;
+    assert_near(operations, 2.5 * 4.0 * 2.0 * 90.0 * 90.0 * 16.0);
+    folder.refuses("bench --deterministic", 2, "--backward");
+    folder.refuses("bench --backend cpu --shape 1,1,1,9,9,8 --dropout 1", 1, "below 1");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The ndarray adapter.
 
-use attn_kit::ndarray::{Attention, Forward, view};
-use attn_kit::{Error, F8E4M3, Result, bf16};
+use attn_kit::ndarray::{Attention, Backward, Forward, view, view_mut};
+use attn_kit::{Error, F8E4M3, Gradients, Result, bf16};
 use ndarray::{Array, Array4, ArrayRef, ArrayRef2, ArrayRef4, Axis, Dimension, array, s};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -47,6 +47,40 @@ fn reversed_stepped_and_broadcast_views() -> Result<()> {
     let bias = bias.slice(s![0, 0, ..;-1, ..]).reversed_axes();
     let out = Attention::new().bias(view(&bias)?).forward(&q, &k, &v)?;
     assert_close(&out, &reference([&q, &k, &v], &bias));
+    Ok(())
+}
+
+#[test]
+fn gradients_are_the_slopes_of_the_definition() -> Result<()> {
+    let inputs = [random([2, 2, 3, 4], 1), random([2, 1, 5, 4], 2), random([2, 1, 5, 2], 3)];
+    let bias = random([1, 1, 3, 5], 4).into_shape_with_order([3, 5]).unwrap();
+    let d_out = random([2, 2, 3, 2], 5);
+    let attention = Attention::new().bias(view(&bias)?);
+    let [q, k, v] = &inputs;
+    let (out, lse) = attention.forward_with_lse(q, k, v)?;
+    let gradients = attention.gradients([q, k, v], &out, &lse, &d_out)?;
+
+    let mut again = inputs.clone();
+    let mut d_bias = Array::zeros([5, 3]).reversed_axes();
+    let [dq, dk, dv] = again.each_mut().map(|array| view_mut(array).unwrap());
+    let qkv = [view(q)?, view(k)?, view(v)?];
+    let call = Gradients::new(qkv, view(&out)?, view(&lse)?, view(&d_out)?, [dq, dk, dv]);
+    attention.gradients_into(call.d_bias(view_mut(&mut d_bias)?))?;
+    assert_eq!(again, gradients);
+
+    // Each tensor moves along its own values.
+    let loss = |moved: usize, step: f32| {
+        let factor = |input| if input == moved { 1.0 + step } else { 1.0 };
+        let [q, k, v] = [0, 1, 2].map(|input| &inputs[input] * factor(input));
+        (reference([&q, &k, &v], &(&bias * factor(3))) * &d_out).sum()
+    };
+    let slopes = (0..3).map(|n| (&gradients[n] * &inputs[n]).sum()).chain([(d_bias * &bias).sum()]);
+    for (moved, slope) in slopes.enumerate() {
+        let want = (loss(moved, 0.01) - loss(moved, -0.01)) / 0.02;
+        assert!(want.abs() > 0.02 && (slope - want).abs() < 2e-3, "{moved}: {slope}, not {want}");
+    }
+    assert!(attention.gradients([q, k, v], &out, &lse, q).is_err());
+    assert!(view_mut(&mut array![true]).is_err());
     Ok(())
 }
 

@@ -1,5 +1,5 @@
 use crate::expr::{Slot, SlotId};
-use crate::{View, ViewMut};
+use crate::{Attention, View, ViewMut};
 
 /// The inputs and outputs of one backward call.
 ///
@@ -59,6 +59,16 @@ impl<'a> Gradients<'a> {
     /// Also writes the gradient of the tensor that is [bound](crate::Attention::bind) to `slot`.
     pub fn d_slot(self, slot: &Slot<f32>, gradient: ViewMut<'a>) -> Self {
         self.with(slot.id, gradient)
+    }
+
+    /// Also writes the gradient of the `index`-th of [`Attention::tensors`], whatever its role.
+    /// Adapters, which do not know the slots, use it.
+    ///
+    /// # Panics
+    ///
+    /// If there is no such tensor.
+    pub fn d_tensor<T>(self, options: &Attention<T>, index: usize, gradient: ViewMut<'a>) -> Self {
+        self.with(options.tensors[index].0, gradient)
     }
 
     /// Lends the run its scratch memory, as [`Tensors::workspace`](crate::Tensors::workspace) does.

@@ -1,30 +1,16 @@
 //! Loading a model from the Hugging Face hub or from a folder.
 
+mod device;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result};
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
-use clap::ValueEnum;
 use serde::de::DeserializeOwned;
 use tokenizers::Tokenizer;
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum DeviceName {
-    Cpu,
-    Cuda,
-}
-
-impl DeviceName {
-    pub fn open(self) -> Result<Device> {
-        match self {
-            Self::Cpu => Ok(Device::Cpu),
-            Self::Cuda => {
-                Device::new_cuda(0).context("CUDA needs a GPU and `--features candle-cuda`")
-            }
-        }
-    }
-}
+pub use device::DeviceName;
 
 /// A folder, or else a name on the hub.
 pub struct ModelFiles<'a>(pub &'a str);

@@ -1,8 +1,9 @@
 //! The fused kernel on candle's CPU tensors.
 
-use attn_api::{DType, Element, Result, View, bf16, f16};
+use attn_api::{DType, Element, Hints, Layout, Result, View, ViewMut, bf16, f16};
 use candle_core::{CpuStorage, Storage, Tensor, WithDType};
 
+use super::gradient::Pass;
 use super::layouts::{Input, Outputs};
 use super::{Attention, Filled};
 use crate::host;
@@ -27,6 +28,49 @@ fn fill<T: Element + WithDType>(
     let (out, lse) = host::run_into_new::<T>(attention, qkv, outputs.out, outputs.lse)?;
     let lse = outputs.lse.map(|_| Storage::Cpu(CpuStorage::F32(lse)));
     Ok((Storage::Cpu(T::to_cpu_storage_owned(out)), lse))
+}
+
+pub(super) fn run_backward(
+    pass: &Pass<'_>,
+    layouts: &[Layout],
+    hints: &Hints,
+) -> Result<Vec<Storage>> {
+    let (inputs, locked) = (pass.inputs()?, pass.attention.try_map(Input::new)?);
+    let inputs = inputs.iter().map(view).collect::<Result<Vec<_>>>()?;
+    let mut filled: Vec<CpuStorage> = layouts.iter().map(|layout| empty(layout.dtype())).collect();
+    let outputs = filled.iter_mut().zip(layouts).map(|(storage, &layout)| reserve(storage, layout));
+    let call = pass.call(&inputs, outputs.collect::<Result<_>>()?);
+    host::run_backward(&locked.try_map(|_, input| view(input))?, call, hints)?;
+    for (storage, layout) in filled.iter_mut().zip(layouts) {
+        // SAFETY: a run that succeeds writes every element of its outputs, which are exactly the
+        // first `len` of each vector.
+        unsafe {
+            match storage {
+                CpuStorage::F16(values) => values.set_len(layout.len()),
+                CpuStorage::BF16(values) => values.set_len(layout.len()),
+                CpuStorage::F32(values) => values.set_len(layout.len()),
+                _ => unreachable!("`empty` makes no other type"),
+            }
+        }
+    }
+    Ok(filled.into_iter().map(Storage::Cpu).collect())
+}
+
+fn empty(dtype: DType) -> CpuStorage {
+    match dtype {
+        DType::F16 => CpuStorage::F16(Vec::new()),
+        DType::BF16 => CpuStorage::BF16(Vec::new()),
+        _ => CpuStorage::F32(Vec::new()),
+    }
+}
+
+fn reserve(storage: &mut CpuStorage, layout: Layout) -> Result<ViewMut<'_>> {
+    match storage {
+        CpuStorage::F16(values) => host::reserve(values, layout),
+        CpuStorage::BF16(values) => host::reserve(values, layout),
+        CpuStorage::F32(values) => host::reserve(values, layout),
+        _ => unreachable!("`empty` makes no other type"),
+    }
 }
 
 fn view<'a>(input: &'a Input<'_>) -> Result<View<'a>> {

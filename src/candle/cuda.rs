@@ -4,7 +4,9 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use attn_api::{AttentionBackend, DType, Error, Layout, PlanCache, Result, Tensors, View, ViewMut};
+use attn_api::{
+    AttentionBackend, DType, Error, Hints, Layout, PlanCache, Result, Tensors, View, ViewMut,
+};
 use attn_cuda::{CudaBackend, CudaMemory};
 use candle_core::cuda::cudarc::driver::sys::CUresult;
 use candle_core::cuda::cudarc::driver::{
@@ -13,6 +15,7 @@ use candle_core::cuda::cudarc::driver::{
 use candle_core::cuda::{CudaStorageSlice, DeviceId};
 use candle_core::{CudaDevice, CudaStorage, Storage, Tensor};
 
+use super::gradient::Pass;
 use super::layouts::{Input, Outputs};
 use super::{Attention, Filled};
 use crate::host::CACHED_PLANS;
@@ -31,11 +34,29 @@ pub(super) fn run(
     qkv: [&Tensor; 3],
     outputs: &Outputs,
 ) -> Result<Filled> {
+    let (out, lse) = with_queue(device, |queue| queue.run(attention, qkv, outputs))?;
+    Ok((storage(device, out), lse.map(|lse| storage(device, lse))))
+}
+
+pub(super) fn run_backward(
+    device: &CudaDevice,
+    pass: &Pass<'_>,
+    layouts: &[Layout],
+    hints: &Hints,
+) -> Result<Vec<Storage>> {
+    let slices = with_queue(device, |queue| queue.run_backward(pass, layouts, hints))?;
+    Ok(slices.into_iter().map(|slice| storage(device, slice)).collect())
+}
+
+fn storage(device: &CudaDevice, slice: CudaStorageSlice) -> Storage {
+    Storage::Cuda(CudaStorage { slice, device: device.clone() })
+}
+
+fn with_queue<T>(device: &CudaDevice, run: impl FnOnce(&mut Queue) -> Result<T>) -> Result<T> {
     let mut queues = QUEUES.take();
-    let result = queue_of(device, &mut queues).and_then(|queue| queue.run(attention, qkv, outputs));
+    let result = queue_of(device, &mut queues).and_then(run);
     QUEUES.set(queues);
-    let storage = |slice| Storage::Cuda(CudaStorage { slice, device: device.clone() });
-    result.map(|(out, lse)| (storage(out), lse.map(storage)))
+    result
 }
 
 fn queue_of<'a>(device: &CudaDevice, queues: &'a mut VecDeque<Queue>) -> Result<&'a mut Queue> {
@@ -93,6 +114,34 @@ impl Queue {
             self.plans.run(&backend, &others.try_map(|_, lent| lent.view())?, tensors)?;
         }
         Ok((out, lse))
+    }
+
+    fn run_backward(
+        &mut self,
+        pass: &Pass<'_>,
+        layouts: &[Layout],
+        hints: &Hints,
+    ) -> Result<Vec<CudaStorageSlice>> {
+        let (backend, stream) = (&self.backend, &self.stream);
+        let slices = layouts.iter().map(|&layout| allocate(stream, layout));
+        let mut slices = slices.collect::<Result<Vec<_>>>()?;
+        {
+            let (inputs, others) = (pass.inputs()?, pass.attention.try_map(Input::new)?);
+            let inputs: Vec<_> = inputs.iter().map(|x| Lent::input(backend, stream, x)).collect();
+            let others =
+                others.try_map(|_, input| Ok::<_, Error>(Lent::input(backend, stream, input)))?;
+            let outputs = slices.iter_mut().zip(layouts);
+            let mut outputs: Vec<_> = outputs
+                .map(|(slice, &layout)| Lent::output(backend, stream, slice, layout))
+                .collect();
+
+            let inputs = inputs.iter().map(Lent::view).collect::<Result<Vec<_>>>()?;
+            let outputs = outputs.iter_mut().map(Lent::view_mut).collect::<Result<_>>()?;
+            let attention = others.try_map(|_, lent| lent.view())?;
+            let backend: Arc<dyn AttentionBackend> = backend.clone();
+            self.plans.run_backward(&backend, &attention, pass.call(&inputs, outputs), hints)?;
+        }
+        Ok(slices)
     }
 }
 

@@ -84,6 +84,12 @@ impl Outputs {
         let lse = with_lse.then(|| Layout::new(DType::F32, &shape[..3])).transpose()?;
         Ok(Self { shape, is_transposed, out, lse })
     }
+
+    /// The output's shape, in the order of its memory.
+    pub(super) fn stored_shape(&self) -> [usize; 4] {
+        let [batch, heads, rows, features] = self.shape;
+        if self.is_transposed { [batch, rows, heads, features] } else { self.shape }
+    }
 }
 
 fn four_axes(name: &'static str, tensor: &Tensor) -> Result<[usize; 4]> {

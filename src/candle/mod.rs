@@ -19,14 +19,16 @@ mod cpu;
 mod cuda;
 mod error;
 mod gradient;
+mod handover;
 mod layouts;
 
 use attn_api::Error;
+use candle_core::op::BackpropOp;
 use candle_core::{Device, Result, Storage, Tensor};
 
 pub use error::cause;
 use error::refusal;
-use gradient::Tracked;
+pub use gradient::set_deterministic;
 use layouts::Outputs;
 
 /// The options of a problem over candle tensors. Run it with [`Forward`].
@@ -38,8 +40,9 @@ pub type Attention = attn_api::Attention<Tensor>;
 /// Runs an [`Attention`]. `q` is `[B, Hq, Lq, D]`, `k` is `[B, Hkv, Lk, D]`, `v` is
 /// `[B, Hkv, Lk, Dv]`, and the output is `[B, Hq, Lq, Dv]`, of the inputs' type, or bf16 for fp8.
 ///
-/// Every tensor is on one device, with any strides. There is no backward pass: inputs may track
-/// gradients, but `backward` through a result is an error. [`cause`] gives a refusal its type back.
+/// Every tensor is on one device, with any strides. Gradients flow from the fused output and LSE
+/// to `q`, `k`, `v`, the bias, the sinks and the float tensors bound to slots. One that cannot be
+/// computed is an error from `backward`. [`cause`] gives a refusal its type back.
 pub trait Forward: sealed::Sealed {
     /// The output of the fused kernel, on the CPU, or on the device's stream for CUDA. Nothing is
     /// copied, and each thread keeps its last few plans so that layers share them.
@@ -56,7 +59,8 @@ pub trait Forward: sealed::Sealed {
     ///
     /// **Its memory is quadratic:** it holds several f32 tensors of `Hq * Lq * Lk` elements, and it
     /// computes hidden scores too. It refuses expressions that apply integer division, bit
-    /// operations or `to_i32` to a score or to a value read from a tensor.
+    /// operations or `to_i32` to a score or to a value read from a tensor. It has no dropout, and a
+    /// gradient through it is an error.
     fn forward_composed(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor>;
 
     /// [`forward_composed`](Self::forward_composed), and the LSE.
@@ -95,8 +99,8 @@ impl Forward for Attention {
     ) -> Result<(Tensor, Tensor)> {
         check_devices(self, [q, k, v])?;
         let (out, lse) = composed::run(self, [q, k, v])?;
-        let tracked = Tracked::among(inputs(self, [q, k, v]))?;
-        Ok((tracked.adopt(out)?, tracked.adopt(lse)?))
+        let inputs = inputs(self, [q, k, v]).map(|(_, tensor)| tensor);
+        Ok(handover::without_gradients(inputs, [out, lse])?.into())
     }
 }
 
@@ -109,7 +113,8 @@ fn fused(
     with_lse: bool,
 ) -> Result<(Tensor, Option<Tensor>)> {
     check_devices(attention, qkv)?;
-    let outputs = Outputs::new(qkv, with_lse).map_err(refusal)?;
+    let is_tracked = gradient::is_tracked(attention, qkv);
+    let outputs = Outputs::new(qkv, with_lse || is_tracked).map_err(refusal)?;
     let (out, lse) = match qkv[0].device() {
         Device::Cpu => cpu::run(attention, qkv, &outputs),
         #[cfg(feature = "candle-cuda")]
@@ -123,14 +128,16 @@ fn fused(
     }
     .map_err(refusal)?;
 
-    let tracked = Tracked::among(inputs(attention, qkv))?;
-    let [batch, heads, rows, features] = outputs.shape;
-    let out = if outputs.is_transposed {
-        tracked.tensor(out, &[batch, rows, heads, features])?.transpose(1, 2)?
-    } else {
-        tracked.tensor(out, &outputs.shape)?
+    let constant =
+        |storage, shape: &[usize]| Tensor::from_storage(storage, shape, BackpropOp::none(), false);
+    let (out, lse) = match lse {
+        Some(lse) if is_tracked => gradient::track(attention, qkv, &outputs, (out, lse), with_lse)?,
+        _ => (
+            constant(out, &outputs.stored_shape()),
+            lse.map(|lse| constant(lse, &outputs.shape[..3])),
+        ),
     };
-    Ok((out, lse.map(|lse| tracked.tensor(lse, &[batch, heads, rows])).transpose()?))
+    Ok((if outputs.is_transposed { out.transpose(1, 2)? } else { out }, lse))
 }
 
 fn unavailable(backend: &str, reason: &str) -> Error {

@@ -39,8 +39,11 @@ macro_rules! cuda_test {
 for_each_check!(cuda_test);
 
 #[test]
-fn gradients_are_refused() -> Result<()> {
-    on_cuda(gradients::each_variable_runs_forward_and_fails_backward)
+fn gradients_flow() -> Result<()> {
+    on_cuda(gradients::every_input_gets_its_gradient)?;
+    on_cuda(gradients::half_precision_and_views_train)?;
+    on_cuda(gradients::dropout_is_the_same_in_both_passes)?;
+    on_cuda(gradients::determinism_gives_the_same_bits)
 }
 
 #[test]

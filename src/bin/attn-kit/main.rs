@@ -36,7 +36,7 @@ enum Command {
     Run {
         /// A safetensors file with q, k and v
         case: PathBuf,
-        /// The safetensors file to write `out` and `lse` to
+        /// The safetensors file to write `out`, `lse` and, if the case has `d_out`, the gradients to
         #[arg(short, long = "output", value_name = "OUT")]
         out: PathBuf,
         /// The backend to use [default: the best available]

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use attn_conformance::{Accuracy, Case};
+use attn_conformance::{Accuracy, Case, Resident};
 use attn_kit::backend::Problem;
 use attn_kit::masks::{Causal, KeyRange, SlidingWindow};
-use attn_kit::{Attention, Choice, DType, Hints, Pattern, SparseMask, View};
+use attn_kit::{Attention, Choice, DType, Feature, Hints, Pattern, SparseMask, View};
 
 use super::{Job, problem};
 use crate::Backend;
@@ -28,7 +28,7 @@ pub struct Measurement {
     pub kept_fraction: f64,
     /// Counting only the kept scores.
     pub flops: f64,
-    /// `None` under a mask expression, which may leave any of the keys unread.
+    /// `None` for the backward pass, and under a mask expression, which may leave any key unread.
     pub kv_bytes_per_second: Option<f64>,
     pub accuracy: Accuracy,
     /// With any compilation.
@@ -44,20 +44,29 @@ pub fn measure(backend: &Backend, job: &Job) -> Result<Measurement> {
     let plain = problem(&Attention::new(), job.shape())?;
     let (size, limit) = (plain.head_size(), backend.features().max_head_size());
     ensure!(size <= limit, "a head size of {size} is past {}'s limit of {limit}", backend.name());
+    let is_listed = !job.backward || backend.features().list().contains(&Feature::Backward);
+    ensure!(is_listed, "{} does not support {}", backend.name(), Feature::Backward);
     let (case, kept_fraction) = case(job, is_on_host)?;
     let mut resident = case.upload(backend)?;
+    let hints = if job.deterministic { Hints::new().with_determinism() } else { Hints::new() };
+    let plan_pass = if job.backward { Resident::plan_backward } else { Resident::plan };
+    let run_pass = if job.backward { Resident::run_backward } else { Resident::run };
     let mut timed_plan = || {
         let start = Instant::now();
-        resident.plan(&Hints::new()).map(|plan| (plan, milliseconds(start.elapsed())))
+        plan_pass(&mut resident, &hints).map(|plan| (plan, milliseconds(start.elapsed())))
     };
     let (_, first_plan_ms) = timed_plan()?;
     let (mut plan, plan_ms) = timed_plan()?;
 
-    resident.run(&mut plan)?;
+    if job.backward {
+        let mut forward = resident.plan(&Hints::new())?;
+        resident.run(&mut forward)?;
+    }
+    run_pass(&mut resident, &mut plan)?;
     let accuracy = case.judge_sample(&resident.outputs()?, CHECKED_ROWS);
     let accuracy = accuracy.with_context(|| format!("{} gave a wrong result", backend.name()))?;
 
-    let mut time = |calls| backend.time(calls, &mut || resident.run(&mut plan));
+    let mut time = |calls| backend.time(calls, &mut || run_pass(&mut resident, &mut plan));
     let estimate = time(1)?[0].max(Duration::from_micros(1));
     let calls_in = |span: Duration| (span.div_duration_f64(estimate) as usize).min(MOST_CALLS);
     if calls_in(WARM_UP) > 0 {
@@ -69,14 +78,17 @@ pub fn measure(backend: &Backend, job: &Job) -> Result<Measurement> {
 
     let (problem, median) = (plan.problem(), times[times.len() / 2]);
     let [batch, heads, _, rows, keys, size] = job.shape().map(|size| size as f64);
+    // Two products forward, and five backward.
+    let per_score = 2.0 * size * if job.backward { 5.0 } else { 2.0 };
+    let kv_bytes = kv_bytes(problem).filter(|_| !job.backward);
     Ok(Measurement {
         dtype: problem.dtype(),
         median_ms: milliseconds(median),
         min_ms: milliseconds(times[0]),
         calls: times.len(),
         kept_fraction,
-        flops: 4.0 * batch * heads * rows * keys * size * kept_fraction / median.as_secs_f64(),
-        kv_bytes_per_second: kv_bytes(problem).map(|bytes| bytes as f64 / median.as_secs_f64()),
+        flops: per_score * batch * heads * rows * keys * kept_fraction / median.as_secs_f64(),
+        kv_bytes_per_second: kv_bytes.map(|bytes| bytes as f64 / median.as_secs_f64()),
         accuracy,
         first_plan_ms,
         plan_ms,
@@ -103,6 +115,12 @@ fn case(job: &Job, is_on_host: bool) -> Result<(Case, f64)> {
     }
     if let Some(cap) = job.softcap {
         case = case.softcap(cap);
+    }
+    if let Some(rate) = job.dropout {
+        case = case.dropout(rate, 0);
+    }
+    if job.backward {
+        case = case.random_d_out(0)?;
     }
     if let Some(name) = job.mask {
         let mask = name.build([heads, rows, keys]);

@@ -53,6 +53,15 @@ struct Job {
     /// A mask from the library. It adds to --causal and --window
     #[arg(long, value_enum, value_name = "NAME")]
     mask: Option<MaskName>,
+    /// Zero this share of the weights
+    #[arg(long, value_name = "RATE", allow_negative_numbers = true)]
+    dropout: Option<f32>,
+    /// Time the backward pass alone, which counts 2.5 times the forward's operations
+    #[arg(long)]
+    backward: bool,
+    /// Ask the backward pass for the same bits on every run
+    #[arg(long, requires = "backward")]
+    deterministic: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -85,6 +94,9 @@ impl fmt::Display for Job {
             self.window.map(|[left, right]| format!("window {left},{right}")),
             self.softcap.map(|cap| format!("softcap {cap}")),
             self.mask.map(MaskName::name),
+            self.dropout.map(|rate| format!("dropout {rate}")),
+            self.backward.then(|| "backward".into()),
+            self.deterministic.then(|| "deterministic".into()),
         ];
         let options: Vec<String> = options.into_iter().flatten().collect();
         f.pad(&if options.is_empty() { "full".into() } else { options.join(", ") })
@@ -201,6 +213,9 @@ fn to_json(backend: &Backend, job: &Job, measurement: &Measurement) -> serde_jso
         "window": job.window,
         "softcap": job.softcap,
         "mask": job.mask.map(MaskName::name),
+        "dropout": job.dropout,
+        "backward": job.backward,
+        "deterministic": choice.is_deterministic(),
         "median_ms": measurement.median_ms,
         "min_ms": measurement.min_ms,
         "calls": measurement.calls,
