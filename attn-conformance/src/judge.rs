@@ -82,7 +82,12 @@ impl Case {
         if !self.has_expected() {
             return Err(Error::NothingExpected);
         }
-        let gradients = self.has_backward().then(|| GradientReference::whole(self, outputs));
+        let mut gradients = None;
+        if self.expected.iter().any(|(name, _)| !matches!(*name, "out" | "lse")) {
+            // The gradients' bounds allow for the forward pass's errors, which must so be small.
+            Reference::whole(self).judge(outputs)?;
+            gradients = Some(GradientReference::whole(self, outputs));
+        }
         let compare = |forward: &Reference| {
             let mut verdict = Verdict::default();
             for (name, expected) in &self.expected {
@@ -109,9 +114,8 @@ impl Case {
         expected: &HostTensor,
         bounds: &[f64],
     ) -> impl Iterator<Item = (usize, Wanted)> {
-        let finite = expected.values().filter(|value| value.is_finite());
-        let squares: f64 = finite.clone().map(|value| value * value).sum();
-        let rms = (squares / finite.count().max(1) as f64).sqrt();
+        let rms = root_mean_square(expected);
+        let arriving = self.options.d_out.as_ref().map_or(0.0, root_mean_square);
         let t = Tolerance::for_files(self.q.dtype()).max(Tolerance::for_files(expected.dtype()));
         expected.values().enumerate().map(move |(place, value)| {
             let both_sides = 2.0 * bounds.get(place).unwrap_or(&0.0);
@@ -124,8 +128,10 @@ impl Case {
                     computing.max(both_sides) + Rounding::to(expected.dtype()).error(value.abs())
                 }
                 // Beside a bias such as `f32::MIN`, the bound alone would let anything pass.
-                "out" => (t * size).max(both_sides.min(Tolerance::for_files(DType::BF16) * size)),
-                _ => (t * size).max(both_sides),
+                _ => {
+                    let cap = if name == "out" { size } else { size + arriving };
+                    (t * size).max(both_sides.min(Tolerance::for_files(DType::BF16) * cap))
+                }
             };
             (place, Wanted { value, allowed })
         })
@@ -147,6 +153,13 @@ impl Case {
         }
         Ok(())
     }
+}
+
+/// Of the finite elements.
+fn root_mean_square(tensor: &HostTensor) -> f64 {
+    let finite = tensor.values().filter(|value| value.is_finite());
+    let squares: f64 = finite.clone().map(|value| value * value).sum();
+    (squares / finite.count().max(1) as f64).sqrt()
 }
 
 /// Over many keys the results shrink below their worst-case bounds, and zeros would pass.

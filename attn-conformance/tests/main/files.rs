@@ -118,6 +118,19 @@ fn gradients_are_checked_and_saved() {
 }
 
 #[test]
+fn neither_a_huge_bias_nor_a_wrong_output_excuses_a_gradient() {
+    let dv = |value: f32| trained().with("dv", Dtype::F32, &[2, 1, 4, 1], &[value; 8]);
+    let passes = |file: File, backend| {
+        let case = load(&file.bytes()).unwrap();
+        case.check_expected(&case.run(&backend).unwrap()).is_ok()
+    };
+    let biased = |value| dv(value).with("bias", Dtype::F32, &[], &[f32::MIN]);
+    assert!(passes(biased(0.5), emulated::correct()));
+    assert!(!passes(biased(1.0), emulated::correct()));
+    assert!(!passes(dv(0.5), emulated::with_fault(emulated::Fault::ReportsLog2)));
+}
+
+#[test]
 fn each_bad_file_is_refused_with_its_cause() {
     let scalar = |name| file().with(name, Dtype::F32, &[], &[1.0_f32]);
     let mut no_keys = file();
