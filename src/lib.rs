@@ -21,6 +21,7 @@
 //! |---|---|
 //! | `cpu` (default) | the SIMD backend |
 //! | `cuda` | the NVIDIA backend, which builds with no CUDA toolkit |
+//! | `wgpu` | the backend for any GPU, through Vulkan, Metal, Direct3D 12 or WebGPU |
 //! | `ndarray` | the `ndarray` module |
 //! | `candle` | the `candle` module, for CPU and Metal tensors |
 //! | `candle-cuda` | the same for CUDA tensors; candle needs the toolkit to build |
@@ -55,3 +56,5 @@ pub use attn_cpu as cpu;
 #[cfg(feature = "cuda")]
 pub use attn_cuda as cuda;
 pub use attn_sparse::{Pattern, Picture, masks, schedule, scores};
+#[cfg(feature = "wgpu")]
+pub use attn_wgpu as wgpu;

@@ -1,0 +1,151 @@
+//! What a device can do, and whether its driver can be trusted.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use attn_api::Result;
+use wgpu::{CooperativeScalarType, DeviceType, Features};
+
+use crate::commands::Command;
+use crate::context::Context;
+use crate::{memory, unavailable};
+
+/// The optional features that kernels or timing use.
+pub(crate) const WANTED: Features = Features::SUBGROUP
+    .union(Features::SHADER_F16)
+    .union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX)
+    .union(Features::TIMESTAMP_QUERY);
+
+/// Square cooperative matrices with f32 sums.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Matrices {
+    pub(crate) side: usize,
+    /// Whether the operands are f16 and not f32.
+    pub(crate) is_half: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Capabilities {
+    pub(crate) description: String,
+    pub(crate) kind: DeviceType,
+    pub(crate) is_metal: bool,
+    pub(crate) limits: wgpu::Limits,
+    /// The widths that the driver may pick from, for each kernel anew.
+    pub(crate) subgroup_widths: Option<RangeInclusive<usize>>,
+    /// The fastest first.
+    pub(crate) matrices: Vec<Matrices>,
+}
+
+impl Capabilities {
+    pub(crate) async fn of(adapter: &wgpu::Adapter, device: &wgpu::Device) -> Result<Self> {
+        let (info, features, limits) = (adapter.get_info(), device.features(), device.limits());
+        if limits.max_storage_buffers_per_shader_stage < 7 {
+            let count = limits.max_storage_buffers_per_shader_stage;
+            let reason = format!("a kernel needs 7 storage buffers, and the device allows {count}");
+            return Err(unavailable(reason));
+        }
+
+        let mut matrices = Vec::new();
+        if features.contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP) {
+            let listed = adapter.cooperative_matrix_properties();
+            let half =
+                (features.contains(Features::SHADER_F16)).then_some(CooperativeScalarType::F16);
+            for operands in half.into_iter().chain([CooperativeScalarType::F32]) {
+                let is_listed = |side: &u32| {
+                    listed.iter().any(|entry| {
+                        [entry.m_size, entry.n_size, entry.k_size] == [*side; 3]
+                            && (entry.ab_type, entry.cr_type)
+                                == (operands, CooperativeScalarType::F32)
+                    })
+                };
+                let is_half = operands == CooperativeScalarType::F16;
+                let side = [16, 8].into_iter().find(is_listed);
+                matrices.extend(side.map(|side| Matrices { side: side as usize, is_half }));
+            }
+        }
+
+        let is_metal = info.backend == wgpu::Backend::Metal;
+        // wgpu reports a loose range for Metal, but every GPU with SIMD-group matrices has 32.
+        let widths = match is_metal && !matrices.is_empty() {
+            true => 32..=32,
+            false => info.subgroup_min_size as usize..=info.subgroup_max_size as usize,
+        };
+        let has_subgroups = features.contains(Features::SUBGROUP)
+            && (!cfg!(target_arch = "wasm32") || browser_numbers_subgroups(device).await);
+        let name = if info.name.is_empty() { "unnamed adapter" } else { &info.name };
+        let details = format!("{:?} {} {}", info.backend, info.driver, info.driver_info);
+        Ok(Self {
+            description: format!("{name} ({})", details.trim()),
+            kind: info.device_type,
+            is_metal,
+            limits,
+            subgroup_widths: has_subgroups.then_some(widths),
+            matrices,
+        })
+    }
+
+    pub(crate) fn is_software(&self) -> bool {
+        self.kind == DeviceType::Cpu
+    }
+
+    /// About half a second on the weakest device of each kind; watchdogs allow two or more.
+    pub(crate) fn submit_flops(&self) -> u64 {
+        if self.kind == DeviceType::DiscreteGpu { 1 << 39 } else { 1 << 35 }
+    }
+
+    /// Enough workgroups to keep the largest device of each kind busy. wgpu does not count cores.
+    pub(crate) fn busy_workgroups(&self) -> usize {
+        match self.kind {
+            DeviceType::DiscreteGpu => 512,
+            DeviceType::Cpu => 8,
+            _ => 128,
+        }
+    }
+
+    /// The most bytes in one binding. Kernels count them in 32 bits.
+    pub(crate) fn binding_bytes(&self) -> u64 {
+        self.limits.max_storage_buffer_binding_size.min(1 << 31)
+    }
+}
+
+/// Browsers gained `subgroup_id` later than subgroups themselves.
+async fn browser_numbers_subgroups(device: &wgpu::Device) -> bool {
+    let source =
+        "enable subgroups; @compute @workgroup_size(1) fn main(@builtin(subgroup_id) id: u32) {}";
+    let source = wgpu::ShaderSource::Wgsl(source.into());
+    let verdict = {
+        let scope = device.push_error_scope(wgpu::ErrorFilter::Validation);
+        drop(device.create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }));
+        scope.pop()
+    };
+    verdict.await.is_none()
+}
+
+/// Refuses a driver that silently ends a kernel's loops early, as Mesa 22's lavapipe does after
+/// 65,535 iterations.
+pub(crate) async fn check_long_loops(context: &Arc<Context>) -> Result<()> {
+    const STEPS: u32 = 70_000;
+    let buffer = context.storage(4, &STEPS.to_le_bytes())?;
+    let device = &context.device;
+    let command = context.checked(|| {
+        let module = device.create_shader_module(wgpu::include_wgsl!("kernels/count.wgsl"));
+        let pipeline = crate::pipelines::link(device, &module, None);
+        let bindings = device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: None,
+            layout: &pipeline.get_bind_group_layout(0),
+            entries: &[wgpu::BindGroupEntry { binding: 0, resource: buffer.as_entire_binding() }],
+        });
+        Command::Dispatch { pipeline, bindings, grid: [1; 3] }
+    })?;
+    context.enqueue(vec![command])?;
+
+    let step = |state: u32, _| state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+    if memory::read(context, &buffer, 4).await? != (0..STEPS).fold(0, step).to_le_bytes() {
+        return Err(unavailable(format!(
+            "the driver of {} cuts a loop of {STEPS} steps short, which would give wrong results; \
+             install a newer one",
+            context.capabilities.description
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,153 @@
+//! Picks a kernel family, and the sizes that its loop is compiled with.
+
+pub(crate) mod cooperative;
+pub(crate) mod teams;
+
+use attn_api::backend::Problem;
+use attn_api::{DType, Hints, Result};
+
+use crate::capabilities::Capabilities;
+use crate::{unsupported, unusable_hint};
+
+const COOPERATIVE: &str = "cooperative";
+const SUBGROUP: &str = "subgroup";
+const CORE: &str = "core";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Loop {
+    Cooperative { is_half: bool },
+    Tiled,
+    Decode,
+}
+
+/// A main loop with all its sizes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Shape {
+    pub(crate) family: &'static str,
+    pub(crate) main_loop: Loop,
+    pub(crate) rows: usize,
+    pub(crate) keys: usize,
+    pub(crate) threads: usize,
+    /// The features in one load.
+    pub(crate) piece: usize,
+    /// The loop reads the features of Q and K in multiples of this.
+    pub(crate) feature_step: usize,
+    /// The output features of one workgroup. Each further slice computes the scores again.
+    pub(crate) slice: usize,
+    pub(crate) shared_memory: usize,
+    /// Whether to write the least code, and not the fastest. A software driver spends seconds
+    /// compiling a GPU's kernel, and the time grows with each memory access in it.
+    pub(crate) is_compact: bool,
+    /// The constants and conditions that only this loop has.
+    pub(crate) sizes: Vec<(&'static str, usize)>,
+    pub(crate) flags: Vec<(&'static str, bool)>,
+}
+
+impl Shape {
+    pub(crate) fn reason(&self) -> &'static str {
+        match self.main_loop {
+            Loop::Cooperative { is_half: true } => "products on f16 cooperative matrices",
+            Loop::Cooperative { is_half: false } => "products on f32 cooperative matrices",
+            Loop::Tiled => "products tiled in registers",
+            Loop::Decode => "few rows, so keys and values stream through registers",
+        }
+    }
+}
+
+/// What a shape depends on in a problem.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Demand {
+    pub(crate) dtype: DType,
+    pub(crate) head_size: usize,
+    pub(crate) value_size: usize,
+    /// The most query rows that share one key and value head of one sequence.
+    pub(crate) rows: usize,
+}
+
+impl Demand {
+    pub(crate) fn of(problem: &Problem) -> Self {
+        Self {
+            dtype: problem.dtype(),
+            head_size: problem.head_size(),
+            value_size: problem.value_size(),
+            rows: longest_queries(problem) * problem.group_size(),
+        }
+    }
+
+    /// The features in the widest load, which is of 16 bytes or two quads.
+    fn widest_piece(&self) -> usize {
+        if self.dtype == DType::F32 { 4 } else { 8 }
+    }
+}
+
+pub(crate) fn longest_queries(problem: &Problem) -> usize {
+    let distinct = if problem.is_uniform() { 1 } else { usize::MAX };
+    problem.sequences().take(distinct).map(|sequence| sequence.rows()).max().unwrap_or(0)
+}
+
+pub(crate) fn families(device: &Capabilities) -> Vec<&'static str> {
+    let cooperative = (!device.matrices.is_empty()).then_some(COOPERATIVE);
+    let subgroup = device.subgroup_widths.is_some().then_some(SUBGROUP);
+    cooperative.into_iter().chain(subgroup).chain([CORE]).collect()
+}
+
+/// Every shape that can run the problem on this device, the fastest first.
+pub(crate) fn candidates(device: &Capabilities, demand: Demand) -> Vec<Shape> {
+    let widths = device.subgroup_widths.as_ref();
+    let by_subgroups = widths.map(|widths| teams::shapes(device, demand, Some(*widths.start())));
+    // With more than four rows, streaming is bound by arithmetic, and matrices overtake it.
+    let streams_best = |shape: &Shape| shape.main_loop == Loop::Decode && demand.rows <= 4;
+    let (decode, others): (Vec<_>, Vec<_>) =
+        by_subgroups.into_iter().flatten().partition(streams_best);
+    let mut shapes = [decode, cooperative::shapes(device, demand), others].concat();
+    shapes.extend(teams::shapes(device, demand, None));
+
+    let limits = &device.limits;
+    let threads =
+        limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+    shapes.iter_mut().for_each(|shape| shape.is_compact = device.is_software());
+    shapes.retain(|shape| {
+        shape.threads <= threads as usize
+            && shape.shared_memory <= limits.max_compute_workgroup_storage_size as usize
+    });
+    shapes
+}
+
+pub(crate) fn choose(device: &Capabilities, problem: &Problem, hints: &Hints) -> Result<Shape> {
+    let mut shapes = candidates(device, Demand::of(problem));
+    if shapes.is_empty() {
+        return Err(unsupported("this device's limits on a workgroup, which no kernel fits"));
+    }
+    if let Some(family) = hints.family() {
+        shapes.retain(|shape| shape.family == family);
+        let families = families(device);
+        if !families.contains(&family) {
+            let listed = families.join(", ");
+            return Err(unusable_hint(format!(
+                "this device has no family `{family}`, only {listed}"
+            )));
+        } else if shapes.is_empty() {
+            let (dtype, size) = (problem.dtype(), problem.head_size());
+            let reason = format!(
+                "on this device, `{family}` has no kernel for {dtype} with heads of {size}"
+            );
+            return Err(unusable_hint(reason));
+        }
+    }
+    if let Some(bytes) = hints.shared_memory() {
+        let least = shapes.iter().map(|shape| shape.shared_memory).min().unwrap_or(0);
+        shapes.retain(|shape| shape.shared_memory <= bytes);
+        if shapes.is_empty() {
+            let reason =
+                format!("the smallest kernel needs {least} bytes of shared memory, not {bytes}");
+            return Err(unusable_hint(reason));
+        }
+    }
+    let Some((rows, keys)) = hints.tile() else { return Ok(shapes.swap_remove(0)) };
+    let chosen = shapes.iter().find(|shape| (shape.rows, shape.keys) == (rows, keys));
+    chosen.cloned().ok_or_else(|| {
+        let tiles: std::collections::BTreeSet<_> =
+            shapes.iter().map(|s| (s.rows, s.keys)).collect();
+        unusable_hint(format!("there is no tile of {rows} x {keys} here, only {tiles:?}"))
+    })
+}

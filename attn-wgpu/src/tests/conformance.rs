@@ -1,0 +1,84 @@
+use attn_api::{AttentionBackend, DType, Hints};
+use attn_conformance::{Case, Suite};
+
+use super::{Outcome, check, check_each_family, open, open_as, report_skip, shared};
+
+fn conforms(family: &str) {
+    let Some(backend) = open() else { return };
+    if !backend.families().contains(&family) {
+        return report_skip(format!("{} has no family `{family}`", backend.device()));
+    }
+    let report = Suite::new().family(family).run(&shared(&backend));
+    assert!(report.is_success(), "{report}");
+    println!("{report}");
+}
+
+#[test]
+fn cooperative_conforms() {
+    conforms("cooperative");
+}
+
+#[test]
+fn subgroup_conforms() {
+    conforms("subgroup");
+}
+
+#[test]
+fn core_conforms() {
+    conforms("core");
+}
+
+/// `ATTN_CASES` names a folder of case files with expected values.
+#[test]
+fn case_files_pass() -> Outcome {
+    let Some(folder) = std::env::var_os("ATTN_CASES") else {
+        report_skip("ATTN_CASES is not set");
+        return Ok(());
+    };
+    let Some(backend) = open() else { return Ok(()) };
+    let files = attn_conformance::case_files(folder)?;
+    assert!(!files.is_empty());
+    for file in &files {
+        let case = Case::load(file)?;
+        let checked = case.run(&shared(&backend)).and_then(|found| case.check_expected(&found));
+        checked.map_err(|error| format!("{}: {error}", file.display()))?;
+    }
+    println!("{} case files pass", files.len());
+    Ok(())
+}
+
+/// Scores far enough apart that the running maximum has to move.
+fn steep(shape: [usize; 6]) -> attn_conformance::Result<Case> {
+    Ok(Case::random(shape, DType::F16, 1)?.scale(0.8).causal())
+}
+
+/// A software adapter gets small, compact kernels, so the suite alone would never run these there.
+#[test]
+fn the_kernels_for_real_gpus_are_right() -> Outcome {
+    let Some(backend) = open_as(|device| device.kind = wgpu::DeviceType::DiscreteGpu) else {
+        return Ok(());
+    };
+    let core = Hints::new().with_family("core");
+    check(&backend, &steep([1, 1, 1, 70, 150, 64])?, &core)?;
+    check(&backend, &steep([1, 8, 1, 1, 600, 128])?, &core)?;
+    check(&backend, &steep([1, 1, 1, 70, 150, 32])?, &Hints::new())?;
+    Ok(())
+}
+
+#[test]
+fn a_driver_may_pick_any_subgroup_width_that_it_lists() -> Outcome {
+    let widen = |widths: std::ops::RangeInclusive<usize>| widths.start() / 2..=widths.end() * 2;
+    let Some(backend) =
+        open_as(|device| device.subgroup_widths = device.subgroup_widths.take().map(widen))
+    else {
+        return Ok(());
+    };
+    check_each_family(&backend, &steep([1, 2, 1, 40, 150, 64])?)
+}
+
+#[test]
+fn metal_s_scalar_cells_are_right() -> Outcome {
+    let Some(backend) = open_as(|device| device.is_metal = true) else { return Ok(()) };
+    check(&backend, &steep([1, 2, 1, 40, 150, 64])?, &Hints::new())?;
+    Ok(())
+}

@@ -1,0 +1,94 @@
+//! Devices with little room.
+
+use attn_api::{Attention, AttentionBackend, DType, Error, Hints};
+use attn_conformance::Case;
+
+use super::{Outcome, check, check_each_family, open, open_with, pattern, problem, shared};
+use crate::WgpuBackend;
+use crate::commands::Command;
+
+fn open_with_bindings_of(bytes: u64) -> Option<WgpuBackend> {
+    open_with(|device| device.required_limits.max_storage_buffer_binding_size = bytes)
+}
+
+/// The commands of one run.
+fn commands(backend: &WgpuBackend, case: &Case) -> attn_conformance::Result<Vec<Command>> {
+    let mut resident = case.upload(&shared(backend))?;
+    let mut plan = resident.plan(&Hints::new())?;
+    Ok(backend.context.capture(|| resident.run(&mut plan))?.1)
+}
+
+#[test]
+fn the_default_limits_leave_room_for_every_option() -> Outcome {
+    let Some(backend) = open_with(|device| *device = Default::default()) else { return Ok(()) };
+    assert_eq!(backend.families(), ["core"]);
+    for queries in [1, 20] {
+        let case = Case::random([2, 4, 2, queries, 90, 512], DType::F8E4M3, 0)?
+            .bias(pattern(DType::BF16, &[4, queries, 90]))
+            .mask_tensor(pattern(DType::Bool, &[queries, 90]))
+            .key_padding(pattern(DType::I64, &[2, 90]))
+            .sinks(pattern(DType::F16, &[4]))
+            .alibi(&[0.1, 0.2, 0.3, 0.4]);
+        assert!(check(&backend, &case, &Hints::new())?.shared_memory() <= 16 << 10);
+    }
+    Ok(())
+}
+
+#[test]
+fn tensors_may_be_larger_than_a_binding() -> Outcome {
+    let Some(backend) = open_with_bindings_of(40 << 10) else { return Ok(()) };
+    // Every tensor is too large, and one head's keys fit.
+    check_each_family(&backend, &Case::random([3, 4, 2, 100, 150, 64], DType::F16, 0)?.causal())?;
+    // One head's keys do not fit, and the group's queries lie too far apart to fold.
+    let long = Case::random([1, 2, 1, 330, 700, 64], DType::F16, 1)?;
+    assert!(check(&backend, &long, &Hints::new())?.splits() > 1);
+    let unsplit = check(&backend, &long, &Hints::new().with_splits(1)).unwrap_err();
+    assert!(unsplit.to_string().contains("40960 bytes of a binding"), "{unsplit}");
+    // Not even one tile fits.
+    let wide = Case::random([1, 40, 40, 10, 20, 64], DType::F16, 2)?.position_major();
+    assert!(check(&backend, &wide, &Hints::new())?.tile() <= Some((8, 8)));
+
+    let biased = Case::random([2, 2, 1, 70, 150, 64], DType::F16, 3)?;
+    check(&backend, &biased.bias(pattern(DType::F32, &[2, 2, 70, 150])), &Hints::new())?;
+    Ok(())
+}
+
+#[test]
+fn a_long_job_becomes_several_submits() -> Outcome {
+    let Some(backend) = open() else { return Ok(()) };
+    let case = Case::random([4, 4, 4, 100, 200, 64], DType::F32, 0)?;
+    let submits = |backend: &WgpuBackend| {
+        commands(backend, &case).map(|all| all.split(|c| matches!(c, Command::Yield)).count())
+    };
+    assert_eq!(submits(&backend)?, 1);
+    let hurried = backend.clone().with_submit_budget(10_000_000);
+    assert!(submits(&hurried)? >= 8);
+    let [whole, cut] = [backend, hurried].map(|backend| case.run(&shared(&backend)));
+    let (whole, cut) = (whole?, cut?);
+    case.judge(&cut)?;
+    assert_eq!(whole.out().to_f32(), cut.out().to_f32());
+    Ok(())
+}
+
+#[test]
+fn an_oversized_buffer_is_refused() {
+    let Some(backend) = open() else { return };
+    assert!(matches!(backend.allocate(usize::MAX), Err(Error::LimitExceeded { .. })));
+}
+
+#[test]
+fn unusable_hints_say_what_there_is() -> Outcome {
+    let Some(backend) = open() else { return Ok(()) };
+    let case = Case::random([1, 1, 1, 9, 9, 64], DType::F32, 0)?;
+    for (hints, words) in [
+        (Hints::new().with_family("wgmma"), "no family `wgmma`"),
+        (Hints::new().with_tile(3, 5), "no tile of 3 x 5 here, only"),
+        (Hints::new().with_shared_memory(64), "the smallest kernel needs"),
+    ] {
+        let message = check(&backend, &case, &hints).unwrap_err().to_string();
+        assert!(message.contains(words), "{message}");
+    }
+    let large = problem(&Attention::new(), DType::F32, 1, 513)?;
+    assert!(matches!(backend.plan(&large, &Hints::new()), Err(Error::Unsupported { .. })));
+    Ok(())
+}
