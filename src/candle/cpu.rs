@@ -74,7 +74,11 @@ fn reserve(storage: &mut CpuStorage, layout: Layout) -> Result<ViewMut<'_>> {
 }
 
 fn view<'a>(input: &'a Input<'_>) -> Result<View<'a>> {
-    let bytes = match &*input.storage {
+    View::from_bytes(storage_bytes(input), input.layout)
+}
+
+pub(super) fn storage_bytes<'a>(input: &'a Input<'_>) -> &'a [u8] {
+    match &*input.storage {
         Storage::Cpu(CpuStorage::F32(values)) => bytes(values),
         Storage::Cpu(CpuStorage::F16(values)) => bytes(values),
         Storage::Cpu(CpuStorage::BF16(values)) => bytes(values),
@@ -84,8 +88,7 @@ fn view<'a>(input: &'a Input<'_>) -> Result<View<'a>> {
         Storage::Cpu(CpuStorage::I32(values)) => bytes(values),
         Storage::Cpu(CpuStorage::I64(values)) => bytes(values),
         _ => unreachable!("the device and the type were checked"),
-    };
-    View::from_bytes(bytes, input.layout)
+    }
 }
 
 fn bytes<T: WithDType>(values: &[T]) -> &[u8] {

@@ -21,6 +21,8 @@ mod error;
 mod gradient;
 mod handover;
 mod layouts;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 use attn_api::Error;
 use candle_core::op::BackpropOp;
@@ -30,6 +32,8 @@ pub use error::cause;
 use error::refusal;
 pub use gradient::set_deterministic;
 use layouts::Outputs;
+#[cfg(feature = "wgpu")]
+pub use wgpu::ForwardCopied;
 
 /// The options of a problem over candle tensors. Run it with [`Forward`].
 ///
