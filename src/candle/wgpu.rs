@@ -7,7 +7,7 @@ use attn_wgpu::WgpuBackend;
 use candle_core::{Device, Result, Tensor};
 
 use super::error::refusal;
-use super::gradient::Tracked;
+use super::handover::without_gradients;
 use super::layouts::{Input, Outputs};
 use super::{Attention, check_devices, cpu, inputs, sealed};
 
@@ -15,7 +15,8 @@ use super::{Attention, check_devices, cpu, inputs, sealed};
 /// [`Forward`](super::Forward).
 ///
 /// **Every call copies** each input to that device through host memory, waits, and copies the
-/// results back to the device of `q`. That pays for long prompts, and not for decoding.
+/// results back to the device of `q`. That pays for long prompts, and not for decoding. Asking
+/// for a gradient through a result is an error.
 pub trait ForwardCopied: sealed::Sealed {
     /// The output, which is contiguous.
     fn forward_copied(
@@ -44,7 +45,7 @@ impl ForwardCopied for Attention {
         k: &Tensor,
         v: &Tensor,
     ) -> Result<Tensor> {
-        Ok(run(self, gpu, [q, k, v], false)?.0)
+        Ok(self.forward_copied_with_lse(gpu, q, k, v)?.0)
     }
 
     fn forward_copied_with_lse(
@@ -54,8 +55,7 @@ impl ForwardCopied for Attention {
         k: &Tensor,
         v: &Tensor,
     ) -> Result<(Tensor, Tensor)> {
-        let (out, lse) = run(self, gpu, [q, k, v], true)?;
-        Ok((out, lse.expect("it was asked for")))
+        Ok(run(self, gpu, [q, k, v])?.into())
     }
 }
 
@@ -63,10 +63,9 @@ fn run(
     attention: &Attention,
     gpu: &WgpuBackend,
     qkv @ [q, k, v]: [&Tensor; 3],
-    with_lse: bool,
-) -> Result<(Tensor, Option<Tensor>)> {
+) -> Result<[Tensor; 2]> {
     check_devices(attention, qkv)?;
-    let outputs = Outputs::new(qkv, with_lse).map_err(refusal)?;
+    let outputs = Outputs::new(qkv, false).map_err(refusal)?;
     let upload = |name, tensor: &Tensor| {
         Copied::upload(gpu, name, &tensor.to_device(&Device::Cpu)?).map_err(refusal)
     };
@@ -74,9 +73,8 @@ fn run(
     let options = attention.try_map(upload)?;
     let (out, lse) = fill(gpu, &options, &copies, &outputs).map_err(refusal)?;
 
-    let tracked = Tracked::among(inputs(attention, qkv))?;
-    let download = |result: Copied| tracked.adopt(result.download(q.device())?);
-    Ok((download(out)?, lse.map(download).transpose()?))
+    let results = [out.download(q.device())?, lse.download(q.device())?];
+    without_gradients(inputs(attention, qkv).map(|(_, tensor)| tensor), results)
 }
 
 fn fill(
@@ -84,15 +82,13 @@ fn fill(
     options: &attn_api::Attention<Copied>,
     [q, k, v]: &[Copied; 3],
     outputs: &Outputs,
-) -> attn_api::Result<(Copied, Option<Copied>)> {
+) -> attn_api::Result<(Copied, Copied)> {
     let allocate =
         |layout: Layout| gpu.allocate(layout.byte_len()).map(|memory| Copied { memory, layout });
     let mut out = allocate(Layout::new(outputs.out.dtype(), &outputs.shape)?)?;
-    let mut lse = outputs.lse.map(allocate).transpose()?;
-    let mut tensors = Tensors::new(q.view()?, k.view()?, v.view()?, out.view_mut()?);
-    if let Some(lse) = &mut lse {
-        tensors = tensors.lse(lse.view_mut()?);
-    }
+    let mut lse = allocate(Layout::new(DType::F32, &outputs.shape[..3])?)?;
+    let tensors =
+        Tensors::new(q.view()?, k.view()?, v.view()?, out.view_mut()?).lse(lse.view_mut()?);
     let backend: Arc<dyn AttentionBackend> = Arc::new(gpu.clone());
     options.try_map(|_, tensor| tensor.view())?.run(&backend, tensors)?;
     Ok((out, lse))
@@ -135,6 +131,8 @@ impl Copied {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+
     use candle_core::Var;
 
     use super::super::Forward;
@@ -146,8 +144,8 @@ mod tests {
             Ok(gpu) => gpu,
             Err(reason) => {
                 assert!(!std::env::var("ATTN_REQUIRE").is_ok_and(|names| names.contains("wgpu")));
-                eprintln!("skipped: {reason}");
-                return Ok(());
+                // Written directly, since the harness hides what a passing test prints.
+                return Ok(writeln!(std::io::stderr(), "SKIPPED candle on wgpu: {reason}")?);
             }
         };
         let waves = Tensor::arange(0_f32, 4800.0, &Device::Cpu)?.sin()?.reshape((2, 50, 4, 12))?;

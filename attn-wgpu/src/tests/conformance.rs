@@ -8,9 +8,12 @@ fn conforms(family: &str) {
     if !backend.families().contains(&family) {
         return report_skip(format!("{} has no family `{family}`", backend.device()));
     }
-    let report = Suite::new().family(family).run(&shared(&backend));
+    // A software driver takes a quarter of an hour to compile the whole suite's kernels.
+    let is_sampled = backend.is_emulated() && std::env::var_os("ATTN_WHOLE_SUITE").is_none();
+    let suite = if is_sampled { Suite::new().small() } else { Suite::new() };
+    let report = suite.family(family).run(&shared(&backend));
     assert!(report.is_success(), "{report}");
-    println!("{report}");
+    println!("{}{report}", if is_sampled { "small suite: " } else { "" });
 }
 
 #[test]

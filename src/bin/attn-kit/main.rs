@@ -16,7 +16,7 @@ use clap::{Parser, Subcommand};
 type Backend = Arc<dyn AttentionBackend>;
 
 /// The backends that a cargo feature of the same name adds.
-const OPTIONAL_BACKENDS: [&str; 2] = ["cpu", "cuda"];
+const OPTIONAL_BACKENDS: [&str; 3] = ["cpu", "cuda", "wgpu"];
 /// What a shell reports for a program whose reader has left.
 const BROKEN_PIPE: u8 = 141;
 
