@@ -54,7 +54,8 @@ impl WgpuBackend {
     /// Works on your device, which `adapter` made, with whatever features and limits it has. Its
     /// callbacks for errors and loss stay yours.
     ///
-    /// This runs one short kernel, and refuses a driver that gets it wrong.
+    /// This runs one short kernel, and refuses a driver that gets it wrong. Outside a browser, it
+    /// also refuses a device of another adapter.
     pub async fn from_device(
         adapter: &wgpu::Adapter,
         device: wgpu::Device,
@@ -84,8 +85,8 @@ impl WgpuBackend {
     }
 
     /// Lends a buffer of this device to [`View::new`] and [`ViewMut::new`](attn_api::ViewMut::new),
-    /// with no copy. It needs the usages `STORAGE` and `COPY_SRC`, and a size in whole words. wgpu
-    /// refuses a run that reads and writes the same buffer.
+    /// with no copy. It needs the usages `STORAGE` and `COPY_SRC`, and a size in whole words. A
+    /// run that reads and writes the same buffer is refused.
     pub fn wrap(&self, buffer: wgpu::Buffer) -> Result<Box<dyn Memory>> {
         let (usage, size) = (buffer.usage(), buffer.size());
         let invalid = |reason| Error::InvalidTensor { tensor: "buffer", reason };

@@ -4,11 +4,11 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use attn_api::Result;
-use wgpu::{CooperativeScalarType, DeviceType, Features};
+use wgpu::{AdapterInfo, CooperativeScalarType, DeviceType, Features};
 
 use crate::commands::Command;
 use crate::context::Context;
-use crate::{memory, unavailable};
+use crate::{failure, memory, unavailable};
 
 /// The optional features that kernels or timing use.
 pub(crate) const WANTED: Features = Features::SUBGROUP
@@ -39,6 +39,10 @@ pub(crate) struct Capabilities {
 impl Capabilities {
     pub(crate) async fn of(adapter: &wgpu::Adapter, device: &wgpu::Device) -> Result<Self> {
         let (info, features, limits) = (adapter.get_info(), device.features(), device.limits());
+        // Older browsers' devices do not name their adapter, and no browser has matrices.
+        if !cfg!(target_arch = "wasm32") {
+            check_same_adapter(&info, &device.adapter_info())?;
+        }
         if limits.max_storage_buffers_per_shader_stage < 7 {
             let count = limits.max_storage_buffers_per_shader_stage;
             let reason = format!("a kernel needs 7 storage buffers, and the device allows {count}");
@@ -102,10 +106,24 @@ impl Capabilities {
         }
     }
 
+    /// The most bytes in one buffer, in whole quads.
+    pub(crate) fn buffer_bytes(&self) -> u64 {
+        self.limits.max_buffer_size / 16 * 16
+    }
+
     /// The most bytes in one binding. Kernels count them in 32 bits.
     pub(crate) fn binding_bytes(&self) -> u64 {
         self.limits.max_storage_buffer_binding_size.min(1 << 31)
     }
+}
+
+/// Kernels are built for the adapter's subgroup widths and matrices, and are wrong on others.
+pub(crate) fn check_same_adapter(given: &AdapterInfo, own: &AdapterInfo) -> Result<()> {
+    if given == own {
+        return Ok(());
+    }
+    let [given, own] = [given, own].map(|info| format!("{} ({:?})", info.name, info.backend));
+    Err(failure(format!("the device was made by {own}, and not by the adapter given, {given}")))
 }
 
 /// Browsers gained `subgroup_id` later than subgroups themselves.

@@ -15,6 +15,9 @@ use crate::failure;
 use crate::memory::DeviceMemory;
 use crate::pipelines::Pipelines;
 
+/// The most bytes that an upload stages at once.
+pub(crate) const UPLOAD_BYTES: usize = 16 << 20;
+
 /// The verdict of an error scope. It is there at once, except in a browser.
 type Verdict = Pin<Box<dyn Future<Output = Option<Error>> + Send>>;
 
@@ -97,8 +100,8 @@ impl Context {
         self.loss.get().map_or(Ok(()), lost)
     }
 
-    /// Waits for the queue's work, where waiting is possible, and for every verdict on it.
-    pub(crate) async fn settle(&self) -> Result<()> {
+    /// Waits for the queue's work, where waiting is possible.
+    fn wait(&self) -> Result<()> {
         let until = match cfg!(target_arch = "wasm32") {
             true => wgpu::PollType::Poll,
             false => wgpu::PollType::wait_indefinitely(),
@@ -106,18 +109,24 @@ impl Context {
         // When the driver resets a device during the wait, wgpu has no error for it, only a panic.
         let wait = || self.device.poll(until);
         let waited = std::panic::catch_unwind(std::panic::AssertUnwindSafe(wait));
-        let verdicts = std::mem::take(&mut *lock(&self.late_verdicts));
-        for verdict in verdicts {
-            verdict.await.map_or(Ok(()), Err)?;
-        }
         self.check_loss()?;
         waited.map_err(|_| failure("the device was lost while it worked"))?.map_err(failure)?;
         Ok(())
     }
 
+    /// Waits for the queue's work, and for every verdict on it.
+    pub(crate) async fn settle(&self) -> Result<()> {
+        let waited = self.wait();
+        let verdicts = std::mem::take(&mut *lock(&self.late_verdicts));
+        for verdict in verdicts {
+            verdict.await.map_or(Ok(()), Err)?;
+        }
+        self.check_loss().and(waited)
+    }
+
     /// A zeroed buffer of at least `bytes`, in whole quads so that any binding can end with it.
     pub(crate) fn buffer(&self, bytes: u64, usage: BufferUsages) -> Result<wgpu::Buffer> {
-        let limit = self.capabilities.limits.max_buffer_size / 16 * 16;
+        let limit = self.capabilities.buffer_bytes();
         if bytes > limit {
             let [value, limit] = [bytes, limit].map(saturate);
             return Err(Error::LimitExceeded { what: "the size of a wgpu buffer", value, limit });
@@ -132,22 +141,32 @@ impl Context {
     pub(crate) fn storage(&self, bytes: u64, contents: &[u8]) -> Result<wgpu::Buffer> {
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let buffer = self.buffer(bytes, usage)?;
-        let (words, rest) = contents.split_at(contents.len() / 4 * 4);
-        let written = self.allocating(bytes, || {
-            if !words.is_empty() {
-                self.queue.write_buffer(&buffer, 0, words);
+        let written = contents.chunks(UPLOAD_BYTES).enumerate().try_for_each(|(index, chunk)| {
+            // wgpu frees a chunk's staging memory once the device has finished its submit.
+            if index > 0 {
+                self.wait()?;
             }
-            if !rest.is_empty() {
-                let mut last = [0; 4];
-                last[..rest.len()].copy_from_slice(rest);
-                self.queue.write_buffer(&buffer, words.len() as u64, &last);
-            }
+            self.allocating(bytes, || self.write(&buffer, index * UPLOAD_BYTES, chunk))
         });
         // A user's device tells its own callback of a loss, and us only that a new buffer is invalid.
         written.map(|()| buffer).map_err(|error| match error {
             Error::Device { reason, .. } => failure(format!("the device may be lost: {reason}")),
             error => error,
         })
+    }
+
+    /// Submits a write of `contents`, padded to whole words.
+    fn write(&self, buffer: &wgpu::Buffer, offset: usize, contents: &[u8]) {
+        let (words, rest) = contents.split_at(contents.len() / 4 * 4);
+        if !words.is_empty() {
+            self.queue.write_buffer(buffer, offset as u64, words);
+        }
+        if !rest.is_empty() {
+            let mut last = [0; 4];
+            last[..rest.len()].copy_from_slice(rest);
+            self.queue.write_buffer(buffer, (offset + words.len()) as u64, &last);
+        }
+        self.queue.submit([]);
     }
 
     pub(crate) fn buffer_of<'a>(&self, tensor: &View<'a>) -> Option<&'a wgpu::Buffer> {

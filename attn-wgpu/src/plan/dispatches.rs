@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use attn_api::backend::Problem;
 use attn_api::{Error, Result};
-use attn_sparse::schedule::{RowTile, Schedule};
+use attn_sparse::schedule::{Merge, RowTile, Schedule};
 
+use super::PARTIALS;
 use super::windows::{Addressed, Extent, Window};
 
 /// The words of `Item` in `problem.wgsl`.
@@ -26,13 +27,19 @@ pub(super) struct Dispatch {
 #[derive(Clone, Copy)]
 pub(super) struct Bounds {
     pub(super) window_bytes: u64,
+    /// The most bytes in one buffer.
+    pub(super) buffer_bytes: u64,
     pub(super) workgroups: usize,
     pub(super) submit_tiles: u64,
 }
 
 /// A work item, or a merge.
-struct Record {
+pub(super) struct Record {
     row_tile: RowTile,
+    /// The records of one batch have the workspace to themselves.
+    batch: usize,
+    /// Its place among the parts of its row tile.
+    part: usize,
     /// Its runs, or the slots that it merges.
     parts: Range<usize>,
     slot: Option<usize>,
@@ -40,21 +47,60 @@ struct Record {
     merges: bool,
 }
 
-fn records(schedule: &Schedule) -> impl Iterator<Item = Record> {
-    let items = schedule.items().iter().map(|item| Record {
-        row_tile: item.row_tile(),
-        parts: item.runs(),
-        slot: item.partial(),
-        tiles: item.tiles(),
-        merges: false,
+/// The records in the order that they run: a batch of items that fills at most `slots` slots, its
+/// merges, and then the next batch in the same slots. `by_part` brings together the items of a head
+/// that read the same keys, so that they can share a window.
+pub(super) fn records(schedule: &Schedule, slots: usize, by_part: bool) -> Result<Vec<Record>> {
+    let merges = schedule.merges();
+    let mut first_slots = vec![0];
+    for partials in merges.iter().map(Merge::partials) {
+        if partials.end - first_slots[first_slots.len() - 1] > slots {
+            first_slots.push(partials.start);
+        }
+    }
+    let batch_of = |slot: usize| first_slots.partition_point(|&first| first <= slot) - 1;
+    let part_of = |slot: usize| {
+        let merge = merges.partition_point(|merge| merge.partials().end <= slot);
+        slot - merges[merge].partials().start
+    };
+
+    let mut records = reserved(schedule.items().len() + merges.len())?;
+    records.extend(schedule.items().iter().map(|item| {
+        let batch = item.partial().map_or(0, batch_of);
+        Record {
+            row_tile: item.row_tile(),
+            batch,
+            part: item.partial().map_or(0, part_of),
+            parts: item.runs(),
+            slot: item.partial().map(|slot| slot - first_slots[batch]),
+            tiles: item.tiles(),
+            merges: false,
+        }
+    }));
+    records.extend(merges.iter().map(|merge| {
+        let Range { start, end } = merge.partials();
+        let batch = batch_of(start);
+        Record {
+            row_tile: merge.row_tile(),
+            batch,
+            part: 0,
+            parts: start - first_slots[batch]..end - first_slots[batch],
+            slot: None,
+            tiles: 0,
+            merges: true,
+        }
+    }));
+    records.sort_by_key(|record| {
+        let keys = (record.row_tile.sequence(), record.row_tile.head(), record.part);
+        (record.batch, record.merges, by_part.then_some(keys))
     });
-    items.chain(schedule.merges().iter().map(|merge| Record {
-        row_tile: merge.row_tile(),
-        parts: merge.partials(),
-        slot: None,
-        tiles: 0,
-        merges: true,
-    }))
+    Ok(records)
+}
+
+fn reserved<T>(len: usize) -> Result<Vec<T>> {
+    let (mut list, bytes) = (Vec::new(), len.saturating_mul(size_of::<T>()));
+    list.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
+    Ok(list)
 }
 
 impl Record {
@@ -109,14 +155,14 @@ impl Record {
 }
 
 /// The records and then the runs, and the word at which the runs start.
-pub(super) fn table(problem: &Problem, schedule: &Schedule) -> Result<(Vec<u32>, usize)> {
-    let first_run = (schedule.items().len() + schedule.merges().len()) * ITEM_WORDS;
-    let len = first_run + 2 * schedule.runs().len();
-    let mut words = Vec::new();
-    words
-        .try_reserve_exact(len)
-        .map_err(|_| Error::OutOfMemory { bytes: len.saturating_mul(4) })?;
-    words.extend(records(schedule).flat_map(|record| record.words(problem, schedule)));
+pub(super) fn table(
+    problem: &Problem,
+    schedule: &Schedule,
+    records: &[Record],
+) -> Result<(Vec<u32>, usize)> {
+    let first_run = records.len() * ITEM_WORDS;
+    let mut words = reserved(first_run + 2 * schedule.runs().len())?;
+    words.extend(records.iter().flat_map(|record| record.words(problem, schedule)));
     let keys = schedule.tiling().keys();
     words.extend(schedule.runs().iter().flat_map(|run| {
         let [start, end] = [run.tiles().start, run.tiles().end].map(|tile| (tile * keys) as u32);
@@ -129,6 +175,7 @@ pub(super) fn table(problem: &Problem, schedule: &Schedule) -> Result<(Vec<u32>,
 pub(super) fn cut(
     problem: &Problem,
     schedule: &Schedule,
+    records: &[Record],
     tensors: &[Option<Addressed>],
     bounds: Bounds,
 ) -> std::result::Result<Vec<Dispatch>, usize> {
@@ -136,13 +183,16 @@ pub(super) fn cut(
     let wholes =
         tensors.iter().map(|tensor| tensor.as_ref().map_or(Window::EMPTY, Addressed::whole));
     let mut windows: Vec<Window> = wholes.collect();
+    if windows[PARTIALS].bytes() > bounds.buffer_bytes {
+        return Err(PARTIALS);
+    }
     let large = tensors.iter().enumerate().filter(|&(index, _)| !fits(&windows[index]));
     let large: Vec<_> =
         large.filter_map(|(index, tensor)| Some((index, tensor.as_ref()?))).collect();
 
     let mut dispatches: Vec<Dispatch> = Vec::new();
     let mut submit_tiles = 0;
-    for (place, record) in records(schedule).enumerate() {
+    for (place, record) in records.iter().enumerate() {
         if !large.is_empty() {
             let extent = record.extent(problem, schedule);
             for &(index, tensor) in &large {

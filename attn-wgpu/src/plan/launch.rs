@@ -9,7 +9,7 @@ use wgpu::BufferUsages;
 
 use super::dispatches::{self, Dispatch};
 use super::windows::{Addressed, Window};
-use super::{Fitted, PARTIALS};
+use super::{Fitted, OUT, PARTIALS};
 use crate::NAME;
 use crate::commands::Command;
 use crate::context::{Context, saturate};
@@ -61,8 +61,8 @@ impl Launch {
         fitted: Fitted,
         is_bound: Vec<bool>,
     ) -> Result<Self> {
-        let Fitted { schedule, tensors: bound, dispatches } = fitted;
-        let (mut words, first_run) = dispatches::table(problem, &schedule)?;
+        let Fitted { schedule, tensors: bound, records, dispatches } = fitted;
+        let (mut words, first_run) = dispatches::table(problem, &schedule, &records)?;
         let tables = || source::programs(problem).flat_map(|(_, program)| program.tables());
         let mut end = words.len() as u64;
         let table_places = tables().map(|table| {
@@ -145,6 +145,24 @@ impl Launch {
         let bound = call.tensors().iter().zip(&self.is_bound).filter(|(_, is_bound)| **is_bound);
         located.extend(bound.map(|(view, _)| self.locate(Some(*view))));
         located.into_iter().collect()
+    }
+
+    /// wgpu refuses this too, but in a user's encoder only when that is finished, with a panic.
+    fn check_written_apart(&self, located: &[Option<Located>]) -> Result<()> {
+        let used = |index: usize| {
+            let tensor = self.bound[index].as_ref().filter(|tensor| tensor.whole().bytes() > 0)?;
+            Some((tensor.name, &located[index].as_ref()?.buffer))
+        };
+        for (tensor, written) in (OUT..=PARTIALS).filter_map(used) {
+            let mut inputs = (0..OUT).chain(PARTIALS + 1..self.bound.len()).filter_map(used);
+            if let Some((input, _)) = inputs.find(|&(_, read)| read == written) {
+                let reason = format!(
+                    "it shares a buffer with `{input}`, and wgpu cannot read and write one at once"
+                );
+                return Err(Error::InvalidTensor { tensor, reason });
+            }
+        }
+        Ok(())
     }
 
     /// Adds the copies into the table, and describes the tensors of `self.copied` as they lie there.
@@ -252,6 +270,7 @@ impl Kernel for Launch {
         let context = &*self.context;
         let mut commands = Vec::new();
         let located = self.locate_bound(&mut call)?;
+        self.check_written_apart(&located)?;
         let copied = self.copy_small(&call, &mut commands)?;
         let (per_head, loaded) = copied.split_at(4);
         let expression_words = self.expression_words(call.problem());

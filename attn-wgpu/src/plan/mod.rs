@@ -7,7 +7,7 @@ mod windows;
 use attn_api::backend::{Prepared, Problem};
 use attn_api::ir::Coord;
 use attn_api::limits::MAX_SPLITS;
-use attn_api::{Choice, Result};
+use attn_api::{Choice, Error, Result};
 use attn_sparse::schedule::{Schedule, Splitting, Tiling};
 
 use crate::capabilities::Capabilities;
@@ -15,7 +15,7 @@ use crate::context::saturate;
 use crate::shape::{self, Loop, Shape};
 use crate::source::FIXED_BINDINGS;
 use crate::{WgpuBackend, unsupported, unusable_hint};
-use dispatches::{Bounds, Dispatch};
+use dispatches::{Bounds, Dispatch, Record};
 use launch::Launch;
 use windows::Addressed;
 
@@ -23,10 +23,13 @@ use windows::Addressed;
 const CACHE_BYTES: usize = 16 << 20;
 /// The fewest keys that repay a part's start and its merge.
 const MIN_PART_KEYS: usize = 256;
+/// Partial results past this many bytes are merged in batches, even where a buffer holds more.
+const WORKSPACE_BYTES: u64 = 256 << 20;
 
 // Places among the bound tensors, which follow the order of the bindings.
 const KEYS: usize = 1;
 const VALUES: usize = 2;
+const OUT: usize = 3;
 const PARTIALS: usize = 5;
 
 /// A schedule that the device can bind and dispatch.
@@ -34,6 +37,7 @@ struct Fitted {
     schedule: Schedule,
     /// Q, K, V, the output, the LSE, the partial results, and the expressions' bound tensors.
     tensors: Vec<Option<Addressed>>,
+    records: Vec<Record>,
     dispatches: Vec<Dispatch>,
 }
 
@@ -76,19 +80,30 @@ fn fit(
 ) -> Result<Fitted> {
     let device = &backend.context.capabilities;
     let bounds = bounds(backend, problem, shape);
+    // No schedule helps these, and the last ones that would be tried have millions of items.
+    let is_too_wide = |tensor: &Addressed| tensor.widest_load() > bounds.window_bytes;
+    if let Some(tensor) = loaded(problem, is_bound).find(is_too_wide)
+        && !problem.q().shape().contains(&0)
+    {
+        return Err(unbindable(tensor.name, device));
+    }
     let (mut rows, mut keys, mut folds) = (shape.rows, shape.keys, folds_heads(problem, shape));
     let mut splitting = splits.map_or_else(|| balanced(device, shape), Splitting::Always);
     loop {
         let tiling =
             if folds { Tiling::folded(rows, keys, problem) } else { Tiling::new(rows, keys) };
         let mut schedule = Schedule::new(problem, tiling, splitting)?;
-        let tensors = addressed(problem, &schedule, is_bound);
+        let tensors = addressed(problem, &schedule, is_bound, bounds);
+        let is_large = |tensor: &Addressed| tensor.whole().bytes() > bounds.window_bytes;
         // Sorting by length would scatter neighbouring items over a large tensor's windows.
-        if tensors.iter().flatten().all(|tensor| tensor.whole().bytes() <= bounds.window_bytes) {
+        if !tensors.iter().flatten().any(is_large) {
             schedule.balance(problem, CACHE_BYTES);
         }
-        let index = match dispatches::cut(problem, &schedule, &tensors, bounds) {
-            Ok(dispatches) => return Ok(Fitted { schedule, tensors, dispatches }),
+        let slots = tensors[PARTIALS].as_ref().map_or(0, |slots| slots.shape[0]);
+        let by_part = tensors[KEYS..=VALUES].iter().flatten().any(is_large);
+        let records = dispatches::records(&schedule, slots, by_part)?;
+        let index = match dispatches::cut(problem, &schedule, &records, &tensors, bounds) {
+            Ok(dispatches) => return Ok(Fitted { schedule, tensors, records, dispatches }),
             Err(index) => index,
         };
 
@@ -111,12 +126,16 @@ fn fit(
         } else if by_keys && keys > 1 {
             keys /= 2;
         } else {
-            let what = format!(
-                "a tensor `{name}` whose every tile spans over the {limit} bytes of a binding"
-            );
-            return Err(unsupported(what));
+            return Err(unbindable(name, device));
         }
     }
+}
+
+fn unbindable(name: &str, device: &Capabilities) -> Error {
+    let limit = device.binding_bytes();
+    unsupported(format!(
+        "a tensor `{name}` whose every tile spans over the {limit} bytes of a binding"
+    ))
 }
 
 /// Folding reads a group's keys once, but a tile then covers the union of its heads' masks.
@@ -146,25 +165,40 @@ fn bounds(backend: &WgpuBackend, problem: &Problem, shape: &Shape) -> Bounds {
     Bounds {
         // Room to align both ends.
         window_bytes: device.binding_bytes().saturating_sub(u64::from(alignment) + 32),
+        buffer_bytes: device.buffer_bytes(),
         workgroups: device.limits.max_compute_workgroups_per_dimension as usize,
         submit_tiles: backend.submit_flops.saturating_mul(speed)
             / (rows * shape.keys * score_flops) as u64,
     }
 }
 
-fn addressed(problem: &Problem, schedule: &Schedule, is_bound: &[bool]) -> Vec<Option<Addressed>> {
+fn addressed(
+    problem: &Problem,
+    schedule: &Schedule,
+    is_bound: &[bool],
+    bounds: Bounds,
+) -> Vec<Option<Addressed>> {
     let tiling = schedule.tiling();
     let rows = tiling.rows().min(shape::longest_queries(problem) * tiling.folded_heads());
-    let slots = schedule.partials();
+    let partials = |slots| Addressed::partials(slots, rows, problem.value_size());
+    let room = WORKSPACE_BYTES.min(bounds.window_bytes).min(bounds.buffer_bytes);
+    let batch = saturate(room / partials(1).whole().bytes().max(1));
+    // A merge needs all its parts at once.
+    let slots = schedule.partials().min(batch.max(schedule.most_parts()));
     let mut tensors = vec![
         Some(Addressed::queries(problem.q())),
         Some(Addressed::keys(problem.k())),
         Some(Addressed::keys(problem.v())),
         Some(Addressed::results(problem.out())),
         problem.lse().map(Addressed::results),
-        (slots > 0).then(|| Addressed::partials(slots, rows, problem.value_size())),
+        (slots > 0).then(|| partials(slots)),
     ];
-    let bound = (0..is_bound.len()).filter(|&index| is_bound[index]);
-    tensors.extend(bound.map(|index| Some(Addressed::loaded(problem, index))));
+    tensors.extend(loaded(problem, is_bound).map(Some));
     tensors
+}
+
+/// The expressions' bound tensors.
+fn loaded(problem: &Problem, is_bound: &[bool]) -> impl Iterator<Item = Addressed> {
+    let bound = (0..is_bound.len()).filter(|&index| is_bound[index]);
+    bound.map(|index| Addressed::loaded(problem, index))
 }

@@ -114,6 +114,16 @@ impl Addressed {
         self.span(self.shape.map(|size| 0..size))
     }
 
+    /// The most bytes that one load may reach for a single score, which no tiling can lessen.
+    pub(super) fn widest_load(&self) -> u64 {
+        let Role::Loads(loads) = &self.role else { return 0 };
+        let indices = |coord| match coord {
+            Some(Coord::Batch | Coord::Head | Coord::KvHead | Coord::Row | Coord::Kv) => 0..1,
+            _ => 0..usize::MAX,
+        };
+        loads.iter().map(|axes| self.span(axes.map(indices)).bytes()).max().unwrap_or(0)
+    }
+
     pub(super) fn window(&self, extent: &Extent) -> Window {
         let one = |index: usize| index..index + 1;
         let from = |start: usize, range: &Range<usize>| start + range.start..start + range.end;

@@ -1,12 +1,14 @@
 use attn_api::{AttentionBackend, DType, Hints};
 use attn_conformance::{Case, Suite};
 
-use super::{Outcome, check, check_each_family, open, open_as, report_skip, shared};
+use super::{Outcome, check, check_each_family, is_required, open, open_as, report_skip, shared};
 
 fn conforms(family: &str) {
     let Some(backend) = open() else { return };
     if !backend.families().contains(&family) {
-        return report_skip(format!("{} has no family `{family}`", backend.device()));
+        let reason = format!("{} has no family `{family}`", backend.device());
+        assert!(!is_required(), "{reason}");
+        return report_skip(reason);
     }
     // A software driver takes a quarter of an hour to compile the whole suite's kernels.
     let is_sampled = backend.is_emulated() && std::env::var_os("ATTN_WHOLE_SUITE").is_none();

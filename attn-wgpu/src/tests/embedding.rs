@@ -9,6 +9,8 @@ use wgpu::util::{BufferInitDescriptor, DeviceExt};
 
 use super::{Outcome, open, shared};
 use crate::WgpuBackend;
+use crate::capabilities::check_same_adapter;
+use crate::context::UPLOAD_BYTES;
 
 fn own_buffer(backend: &WgpuBackend, values: &[f32], usage: BufferUsages) -> wgpu::Buffer {
     let contents = bytemuck::cast_slice(values);
@@ -61,15 +63,40 @@ fn misused_buffers_are_errors() -> Outcome {
     let mut elsewhere = Tensor::zeros(&other, DType::F32, &[1; 4])?;
     assert!(matches!(run(elsewhere.view_mut()), Err(Error::WrongDevice { tensor: "out", .. })));
 
-    let [own, foreign] = [backend.buffer(&x.view()), other.buffer(&elsewhere.view())];
+    let mut alias = backend.wrap(backend.buffer(&x.view()).unwrap().clone())?;
+    let mut encoder = backend.wgpu_device().create_command_encoder(&Default::default());
+    let result = backend.record(&mut encoder, || run(ViewMut::new(&mut *alias, x.layout())?));
+    assert!(matches!(result, Err(Error::InvalidTensor { tensor: "out", .. })), "{result:?}");
+    backend.wgpu_queue().submit([encoder.finish()]);
+
+    let foreign = other.buffer(&elsewhere.view());
     let destroyed = own_buffer(&backend, &[0.0], BufferUsages::STORAGE | BufferUsages::COPY_SRC);
     destroyed.destroy();
-    for buffer in [own.unwrap().clone(), foreign.unwrap().clone(), destroyed] {
+    for buffer in [foreign.unwrap().clone(), destroyed] {
         let result = run(ViewMut::new(&mut *backend.wrap(buffer)?, x.layout())?);
         assert!(matches!(result, Err(Error::Device { .. })), "{result:?}");
     }
     // None of that has harmed the device.
     Ok(run(Tensor::zeros(&backend, DType::F32, &[1; 4])?.view_mut())?)
+}
+
+#[test]
+fn a_device_of_another_adapter_is_refused() {
+    let Some(backend) = open() else { return };
+    let own = backend.wgpu_device().adapter_info();
+    let other =
+        wgpu::AdapterInfo { subgroup_max_size: 2 * own.subgroup_max_size + 4, ..own.clone() };
+    assert!(matches!(check_same_adapter(&other, &own), Err(Error::Device { .. })));
+}
+
+#[test]
+fn an_upload_of_several_chunks_arrives_whole() -> Outcome {
+    let Some(backend) = open() else { return Ok(()) };
+    let mut bytes = Vec::from_iter(0..251_u8).repeat(UPLOAD_BYTES / 100);
+    bytes.truncate(2 * UPLOAD_BYTES + 7);
+    let is_whole = backend.upload(&bytes)?.read().wait()? == bytes;
+    assert!(is_whole);
+    Ok(())
 }
 
 #[test]

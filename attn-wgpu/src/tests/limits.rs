@@ -1,6 +1,7 @@
 //! Devices with little room.
 
-use attn_api::{Attention, AttentionBackend, DType, Error, Hints};
+use attn_api::expr::Slot;
+use attn_api::{Attention, AttentionBackend, DType, Error, Hints, Layout, Tensors, View, ViewMut};
 use attn_conformance::Case;
 
 use super::{Outcome, check, check_each_family, open, open_with, pattern, problem, shared};
@@ -50,6 +51,48 @@ fn tensors_may_be_larger_than_a_binding() -> Outcome {
 
     let biased = Case::random([2, 2, 1, 70, 150, 64], DType::F16, 3)?;
     check(&backend, &biased.bias(pattern(DType::F32, &[2, 2, 70, 150])), &Hints::new())?;
+    Ok(())
+}
+
+#[test]
+fn partial_results_may_be_larger_than_a_buffer() -> Outcome {
+    let Some(backend) = open_with(|device| {
+        device.required_limits.max_storage_buffer_binding_size = 80 << 10;
+        device.required_limits.max_buffer_size = 256 << 10;
+    }) else {
+        return Ok(());
+    };
+    // Each of 660 rows has two parts or more, of 272 bytes.
+    let long = Case::random([1, 2, 1, 330, 700, 64], DType::F16, 1)?;
+    assert!(check(&backend, &long, &Hints::new())?.splits() > 1);
+    // Here every tensor fits, so the items are sorted by length, and their parts differ in number.
+    let uneven = Case::random([1, 2, 1, 300, 300, 64], DType::F16, 2)?.causal();
+    check(&backend, &uneven, &Hints::new().with_splits(8))?;
+    Ok(())
+}
+
+#[test]
+fn long_prompts_plan_within_the_default_limits() -> Outcome {
+    let Some(backend) = open_with(|device| *device = Default::default()) else { return Ok(()) };
+    let strides = [0, 128, 32 * 128, 1];
+    let layout = Layout::strided(DType::F16, &[1, 32, 20_000, 128], &strides, 0)?;
+    let x = View::placeholder(layout);
+    let tensors = Tensors::new(x, x, x, ViewMut::placeholder(layout)?);
+    let plan = Attention::new().plan(&shared(&backend), tensors)?;
+    assert!(plan.choice().splits() > 1);
+    Ok(())
+}
+
+#[test]
+fn a_lookup_across_more_than_a_binding_is_refused() -> Outcome {
+    let Some(backend) = open_with_bindings_of(40 << 10) else { return Ok(()) };
+    let (slot, table) = (Slot::<f32>::new(), Layout::new(DType::F32, &[20_000])?);
+    let attention = Attention::<View<'_>>::new()
+        .score(|score, at| score + slot.at([at.row() - at.kv()]))
+        .bind(&slot, View::placeholder(table));
+    let problem = problem(&attention, DType::F32, 1 << 24, 8)?;
+    let Err(error) = backend.plan(&problem, &Hints::new()) else { panic!("it was planned") };
+    assert!(error.to_string().contains("40960 bytes of a binding"), "{error}");
     Ok(())
 }
 

@@ -28,12 +28,18 @@ fn open_with(change: impl FnOnce(&mut wgpu::DeviceDescriptor<'_>)) -> Option<Wgp
         WgpuBackend::from_device(&adapter, device, queue).await
     });
     let skip = |reason: &attn_api::Error| {
-        let required = std::env::var("ATTN_REQUIRE").unwrap_or_default();
-        let is_required = required.split(',').any(|name| name.trim() == crate::NAME);
-        assert!(matches!(reason, attn_api::Error::Unavailable { .. }) && !is_required, "{reason}");
+        assert!(
+            matches!(reason, attn_api::Error::Unavailable { .. }) && !is_required(),
+            "{reason}"
+        );
         report_skip(reason);
     };
     opened.inspect_err(skip).ok()
+}
+
+fn is_required() -> bool {
+    let required = std::env::var("ATTN_REQUIRE").unwrap_or_default();
+    required.split(',').any(|name| name.trim() == crate::NAME)
 }
 
 /// Writes past the harness, which hides what a passing test prints.
