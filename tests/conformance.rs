@@ -18,8 +18,12 @@ fn every_backend_conforms() {
     let survey = Suite::new().run_registered();
     say(&survey);
     assert!(survey.is_success());
-    let mut declined = survey.reports().iter().flat_map(|report| report.declined_checks());
-    assert!(declined.all(|name| name.starts_with("backward/") || name.starts_with("dropout/")));
+    for report in survey.reports() {
+        let is_training =
+            |name: &str| name.starts_with("backward/") || name.starts_with("dropout/");
+        let may_decline = |name: &str| report.backend() == "wgpu" && is_training(name);
+        assert!(report.declined_checks().all(may_decline), "{report}");
+    }
 }
 
 #[test]

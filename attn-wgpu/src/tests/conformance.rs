@@ -10,7 +10,7 @@ fn conforms(family: &str) {
         assert!(!is_required(), "{reason}");
         return report_skip(reason);
     }
-    // A software driver takes a quarter of an hour to compile the whole suite's kernels.
+    // A software driver takes over ten minutes to compile the whole suite's kernels.
     let is_sampled = backend.is_emulated() && std::env::var_os("ATTN_WHOLE_SUITE").is_none();
     let suite = if is_sampled { Suite::new().small() } else { Suite::new() };
     let report = suite.family(family).run(&shared(&backend));
