@@ -90,6 +90,30 @@ DEVICE void copy_bytes(void* target, const void* source, Barrier& barrier, int b
 // Orders ordinary accesses to shared memory before those of the copy engine and the tensor cores.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// A tile is boxes of 128-byte swizzled rows, one after another.
+constexpr int BOX_FEATURES = 128 / sizeof(Input);
+constexpr int HEAD_BOXES = ceil_div(HEAD_SIZE, BOX_FEATURES);
+constexpr int VALUE_BOXES = ceil_div(VALUE_SIZE, BOX_FEATURES);
+
+template <int BOXES, int BOX_BYTES>
+DEVICE void copy_tile(char* target, const TensorMap& map, Barrier& barrier, int head, int position, int batch) {
+    barrier.expect(BOXES * BOX_BYTES);
+    UNROLL for (int box = 0; box < BOXES; ++box) {
+        copy_box(target + box * BOX_BYTES, map, barrier, box * BOX_FEATURES, head, position, batch);
+    }
+}
+
+// Rows past a sequence's end may hold NaN, which a weight of 0 would not cancel. One warp calls this.
+template <int BOXES> DEVICE void clear_rows_from(char* tile, int first_row) {
+    for (int box = 0; box < BOXES; ++box) {
+        uint4* chunks = reinterpret_cast<uint4*>(tile + box * 128 * KEYS);
+#pragma unroll 1
+        for (int chunk = 8 * first_row + lane(); chunk < 8 * KEYS; chunk += 32) chunks[chunk] = {0, 0, 0, 0};
+    }
+    fence_async_proxy();
+    __syncwarp();
+}
+
 // The low word of a matrix descriptor. The high word is always that of 128-byte swizzled rows.
 DEVICE u32 describe(const void* matrix, int leading_bytes) {
     return shared_address(matrix) >> 4 | leading_bytes >> 4 << 16;

@@ -2,10 +2,6 @@
 
 constexpr int CONSUMERS = ROWS / 64;
 
-// A tile is boxes of 128-byte swizzled rows, one after another.
-constexpr int BOX_FEATURES = 128 / sizeof(Input);
-constexpr int HEAD_BOXES = ceil_div(HEAD_SIZE, BOX_FEATURES);
-constexpr int VALUE_BOXES = ceil_div(VALUE_SIZE, BOX_FEATURES);
 constexpr int Q_BOX_BYTES = 128 * ROWS, KV_BOX_BYTES = 128 * KEYS;
 constexpr int V_BYTES = IS_FP8 ? VALUE_SIZE * KEYS : VALUE_BOXES * KV_BOX_BYTES;
 
@@ -38,14 +34,6 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 struct TensorMaps { TensorMap q, k, v; };
-
-template <int BOXES, int BOX_BYTES>
-DEVICE void copy_tile(char* target, const TensorMap& map, Barrier& barrier, int head, int position, int batch) {
-    barrier.expect(BOXES * BOX_BYTES);
-    UNROLL for (int box = 0; box < BOXES; ++box) {
-        copy_box(target + box * BOX_BYTES, map, barrier, box * BOX_FEATURES, head, position, batch);
-    }
-}
 
 // One thread takes items, announces them, and copies their queries and keys.
 DEVICE void load_items(Shared& shared, const Params& p, const TensorMaps& maps) {
@@ -85,17 +73,6 @@ DEVICE void load_items(Shared& shared, const Params& p, const TensorMaps& maps) 
     announced.arrive();
 }
 
-// Rows past the sequence's end may hold NaN, which a weight of 0 would not cancel.
-DEVICE void clear_rows_from(char* tile, int first_row) {
-    for (int box = 0; box < VALUE_BOXES; ++box) {
-        uint4* chunks = reinterpret_cast<uint4*>(tile + box * KV_BOX_BYTES);
-#pragma unroll 1
-        for (int chunk = 8 * first_row + lane(); chunk < 8 * KEYS; chunk += 32) chunks[chunk] = {0, 0, 0, 0};
-    }
-    fence_async_proxy();
-    __syncwarp();
-}
-
 // One warp copies the values. It runs apart from the keys, so neither waits for the other's buffer.
 DEVICE void load_values(Shared& shared, const Params& p, const TensorMaps& maps) {
     Turn<ITEM_STAGES> item_turn;
@@ -126,7 +103,7 @@ DEVICE void load_values(Shared& shared, const Params& p, const TensorMaps& maps)
             if (overruns) {
                 shared.last_values.wait(last_values_parity);
                 last_values_parity ^= 1;
-                clear_rows_from(tile, item.kv_len - tile_key);
+                clear_rows_from<VALUE_BOXES>(tile, item.kv_len - tile_key);
                 full.arrive_as_warp();
             }
         }
