@@ -12,6 +12,7 @@ pub mod backend;
 mod dtype;
 mod error;
 pub mod expr;
+pub mod fusion;
 mod gradients;
 mod hints;
 pub mod ir;

@@ -150,6 +150,11 @@ impl<'a> View<'a> {
         1 << (address_bits | FULL_ALIGNMENT).trailing_zeros()
     }
 
+    /// Every element of `layout` must be one of this view's.
+    pub(crate) fn with_layout(self, layout: Layout) -> Self {
+        Self { layout, ..self }
+    }
+
     pub(crate) fn is_placeholder(&self) -> bool {
         matches!(self.place, Place::Nowhere)
     }
@@ -276,6 +281,11 @@ impl<'a> ViewMut<'a> {
         let element = self.view.element_ptr(index).cast_mut();
         // SAFETY: every constructor takes exclusive, writable access to the layout's elements.
         unsafe { element.copy_from_nonoverlapping(bytes.as_ptr(), dtype.size()) }
+    }
+
+    /// See [`View::with_layout`].
+    pub(crate) fn with_layout(self, layout: Layout) -> Result<Self> {
+        Self::disjoint(self.view.with_layout(layout))
     }
 
     pub(crate) fn spread(self, places: &[usize]) -> Self {

@@ -39,6 +39,11 @@ pub trait AttentionBackend: Send + Sync {
         Err(Error::Unsupported { backend: self.name().into(), what: Feature::Backward.to_string() })
     }
 
+    /// The backend's kernels for [fused jobs](crate::fusion), if it has any.
+    fn fusion(&self) -> Option<&dyn crate::fusion::FusionBackend> {
+        None
+    }
+
     /// The kernel families that [`Hints::with_family`] can force on this device.
     fn families(&self) -> Vec<&'static str> {
         Vec::new()

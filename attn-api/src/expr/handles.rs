@@ -206,6 +206,8 @@ impl<'t> F32<'t> {
         ln: Ln -> F32;
         /// The hyperbolic tangent.
         tanh: Tanh -> F32;
+        /// The error function.
+        erf: Erf -> F32;
         /// The square root.
         sqrt: Sqrt -> F32;
         /// The largest whole number that is not above this one.

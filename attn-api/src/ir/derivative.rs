@@ -86,6 +86,14 @@ impl Builder {
                 let factor = self.float(BinaryOp::Sub, one, square);
                 self.times(da, factor)
             }
+            UnaryOp::Erf => {
+                let square = self.float(BinaryOp::Mul, a, a);
+                let exponent = self.push(Op::Unary(UnaryOp::Neg, square), Type::F32);
+                let bell = self.push(Op::Unary(UnaryOp::Exp, exponent), Type::F32);
+                let peak = self.constant(std::f32::consts::FRAC_2_SQRT_PI);
+                let factor = self.float(BinaryOp::Mul, bell, peak);
+                self.times(da, factor)
+            }
             UnaryOp::Sqrt => {
                 let twice = self.float(BinaryOp::Add, result, result);
                 self.steep(BinaryOp::Div, da, twice)

@@ -101,6 +101,7 @@ impl UnaryOp {
             (Self::Exp, F32(a)) => F32(a.exp()),
             (Self::Ln, F32(a)) => F32(a.ln()),
             (Self::Tanh, F32(a)) => F32(a.tanh()),
+            (Self::Erf, F32(a)) => F32(libm::erff(a)),
             (Self::Sqrt, F32(a)) => F32(a.sqrt()),
             (Self::Floor, F32(a)) => F32(a.floor()),
             (Self::ToF32, I32(a)) => F32(a as f32),

@@ -118,6 +118,8 @@ pub enum UnaryOp {
     Ln,
     /// A float's hyperbolic tangent.
     Tanh,
+    /// A float's error function.
+    Erf,
     /// A float's square root.
     Sqrt,
     /// Rounds a float down.

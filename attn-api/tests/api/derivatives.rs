@@ -17,7 +17,7 @@ fn bits(program: &Program, problem: &BackwardProblem, score: f32, tensors: &[Vie
 fn slopes_match_finite_differences() {
     let changes: [Change; 13] = [
         |s, _| -s * s + 3.0 - s,
-        |s, _| (s * 0.5).tanh() * 2.0,
+        |s, _| (s * 0.5).tanh() * 2.0 + (s * 0.7).erf(),
         |s, _| s.exp() / (s * s + 1.0),
         |s, _| 1.0 / s + (s * 2.0).exp(),
         |s, _| (s.abs() + 1.0).ln(),

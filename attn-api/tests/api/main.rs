@@ -5,6 +5,7 @@ mod band;
 mod derivatives;
 mod dropout;
 mod expressions;
+mod fusion;
 mod layouts;
 mod plans;
 mod printing;

@@ -105,7 +105,8 @@ fn every_operation_and_coordinate_has_its_pinned_name() {
     let source = print(&Options::new().score(|s, at| {
         let i = at.batch() + at.head() - at.kv_head() * at.q() / at.row() % at.kv();
         let i = (!(-i).abs().min(at.q_len()).max(at.kv_len()) << 1 >> 1) & 1 | (i ^ 1);
-        let f = (-((s + 1.0 - 1.0) * s / s)).abs().exp().ln().tanh().sqrt().floor().min(s).max(s);
+        let f =
+            (-((s + 1.0 - 1.0) * s / s)).abs().exp().ln().tanh().erf().sqrt().floor().min(s).max(s);
         let b = i.lt(0) & i.le(0) | (i.eq(0) ^ !i.ne(0));
         let b = b.when(f.lt(s) & f.le(s) & f.eq(s) & f.ne(s), true);
         b.to_i32().when(b, f.to_i32()).to_f32().when(b, s)
@@ -115,7 +116,10 @@ fn every_operation_and_coordinate_has_its_pinned_name() {
         words.filter(|word| word.starts_with("op_") || word.starts_with("at.")).collect();
 
     let operations = [
-        ("f32", "neg abs exp ln tanh sqrt floor toi32 add sub mul div min max lt le eq ne select"),
+        (
+            "f32",
+            "neg abs exp ln tanh erf sqrt floor toi32 add sub mul div min max lt le eq ne select",
+        ),
         (
             "i32",
             "neg abs not tof32 add sub mul div rem min max and or xor shl shr lt le eq ne select",

@@ -85,7 +85,7 @@ fn is_known(op: Op) -> bool {
             | Op::Parameter(_)
             | Op::Table { .. }
             | Op::Load { .. }
-            | Op::Unary(Neg | Abs | Not | Exp | Ln | Tanh | Sqrt | Floor | ToF32 | ToI32, _)
+            | Op::Unary(Neg | Abs | Not | Exp | Ln | Tanh | Erf | Sqrt | Floor | ToF32 | ToI32, _)
             | Op::Binary(Add | Sub | Mul | Div | Rem | Min | Max, ..)
             | Op::Binary(And | Or | Xor | Shl | Shr | Lt | Le | Eq | Ne, ..)
             | Op::Select { .. }

@@ -1,4 +1,4 @@
-//! `exp` and `tanh` with no branches, to a few units in the last place over their whole range.
+//! `exp`, `tanh` and `erf` with no branches, to a few units in the last place over their whole range.
 
 use std::f32::consts::LOG2_E;
 
@@ -51,8 +51,35 @@ pub(super) fn tanh<S: Simd>(words: &[u32], out: &mut [u32]) {
     }
 }
 
+#[inline(always)]
+pub(super) fn erf<S: Simd>(words: &[u32], out: &mut [u32]) {
+    /// A minimax fit of `-ln(erfc(x)) / x` up to 4, highest power first.
+    const DECAY: [f32; 8] = [
+        4.070_319e-5,
+        -3.809_65e-4,
+        1.251_642_8e-3,
+        2.058_645e-4,
+        -0.019_321_825,
+        0.102_814_45,
+        0.636_616_47,
+        std::f32::consts::FRAC_2_SQRT_PI,
+    ];
+    for (out, &word) in out.iter_mut().zip(words) {
+        let x = f32::from_bits(word);
+        let size = if x.abs() > 4.0 { 4.0 } else { x.abs() };
+        let mut decay = DECAY[0];
+        for &term in &DECAY[1..] {
+            decay = mul_add::<S>(decay, size, term);
+        }
+        let (n, q) = reduce::<S>(-size * decay);
+        *out = mul_add::<S>(power_of_two(n), q, power_of_two(n) - 1.0).copysign(x).to_bits();
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use attn_api::ir::{Scalar, UnaryOp};
+
     use super::*;
     use crate::simd;
 
@@ -73,6 +100,10 @@ mod tests {
     fn check<S: Simd>() {
         let errors = [worst_error(exp::<S>, f64::exp), worst_error(tanh::<S>, f64::tanh)];
         assert!(errors[0] <= 1 && errors[1] <= 3, "{errors:?}");
+        let erf_error = worst_error(erf::<S>, |x| {
+            f32::from_bits(UnaryOp::Erf.apply(Scalar::F32(x as f32)).to_bits()).into()
+        });
+        assert!(erf_error <= 4, "{erf_error}");
     }
 
     #[test]

@@ -46,6 +46,7 @@ pub(super) fn unary<S: Simd>(op: UnaryOp, ty: Type, a: &[u32], out: &mut [u32]) 
         (UnaryOp::Not, _) => map(out, a, |a: u32| !a),
         (UnaryOp::Exp, _) => math::exp::<S>(a, out),
         (UnaryOp::Tanh, _) => math::tanh::<S>(a, out),
+        (UnaryOp::Erf, _) => math::erf::<S>(a, out),
         (UnaryOp::Ln, _) => map(out, a, f32::ln),
         (UnaryOp::Sqrt, _) => map(out, a, f32::sqrt),
         (UnaryOp::Floor, _) => map(out, a, f32::floor),

@@ -94,6 +94,7 @@ impl Interval {
             (UnaryOp::Exp, Floats(a, b)) => Self::roughly(a.exp(), b.exp()),
             (UnaryOp::Ln, Floats(a, b)) => Self::roughly(a.ln(), b.ln()),
             (UnaryOp::Tanh, Floats(a, b)) => Self::roughly(a.tanh(), b.tanh()),
+            (UnaryOp::Erf, Floats(..)) => Floats(-1.001, 1.001),
             (UnaryOp::Sqrt, Floats(a, b)) => Self::roughly(a.sqrt(), b.sqrt()),
             _ => Self::anything(ty),
         }

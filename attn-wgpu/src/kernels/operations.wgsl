@@ -37,6 +37,16 @@ fn op_tanh_f32(a: f32) -> f32 {
     return select(select(select(far, -far, a < 0.0), near, abs(a) < 0.55), a, is_nan(a));
 }
 
+// The Taylor series near 0, and elsewhere a minimax fit of `-ln(erfc(x)) / x`.
+fn op_erf_f32(a: f32) -> f32 {
+    let x = a * a;
+    let series = 1.0 + x * (-1.0 / 3.0 + x * (0.1 + x * (-1.0 / 42.0 + x * (1.0 / 216.0 - x / 1320.0))));
+    let t = min(abs(a), 4.0);
+    let tail = 2.058645e-4 + t * (1.2516428e-3 + t * (-3.80965e-4 + t * 4.070319e-5));
+    let far = 1.0 - exp(-t * (1.1283792 + t * (0.63661647 + t * (0.10281445 + t * (-0.019321825 + t * tail)))));
+    return select(select(select(far, -far, a < 0.0), 1.1283792 * a * series, t < 0.45), a, is_nan(a));
+}
+
 fn op_toi32_f32(a: f32) -> i32 {
     let limit = select(2147483647, -2147483647 - 1, a < 0.0);
     return select(select(i32(a), limit, magnitude(a) >= 0x4f000000u), 0, is_nan(a));

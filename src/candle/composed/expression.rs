@@ -137,7 +137,7 @@ fn missing_from_candle(node: &Node, nodes: &[Node]) -> attn_api::Result<Option<S
         Op::Binary(op @ (Div | Rem | And | Or | Xor | Shl | Shr), ..) if is_integer => {
             Some(format!("the integer operation `{op:?}`"))
         }
-        Op::Unary(Neg | Abs | Not | Exp | Ln | Tanh | Sqrt | Floor | ToF32 | ToI32, _)
+        Op::Unary(Neg | Abs | Not | Exp | Ln | Tanh | Erf | Sqrt | Floor | ToF32 | ToI32, _)
         | Op::Binary(Add | Sub | Mul | Div | Min | Max | And | Or | Xor | Lt | Le | Eq | Ne, ..)
         | Op::Coord(Coord::Batch | Coord::Head | Coord::KvHead | Coord::Q | Coord::Row)
         | Op::Coord(Coord::Kv | Coord::QLen | Coord::KvLen)
@@ -162,6 +162,7 @@ fn unary(op: UnaryOp, a: &Tensor) -> Result<Tensor> {
         UnaryOp::Exp => a.exp(),
         UnaryOp::Ln => a.log(),
         UnaryOp::Tanh => a.tanh(),
+        UnaryOp::Erf => a.erf(),
         UnaryOp::Sqrt => a.sqrt(),
         UnaryOp::Floor => a.floor(),
         UnaryOp::ToF32 => a.to_dtype(DType::F32),
