@@ -2,9 +2,9 @@ use std::borrow::Borrow;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::SparseMask;
 use crate::expr::{Coords, F32, Handle, Slot, SlotId, Table, Trace};
 use crate::ir::Program;
+use crate::{PageTables, SparseMask};
 
 /// The options of an attention problem. `T` is the tensor type: [`View`](crate::View), or an
 /// adapter's own.
@@ -39,6 +39,10 @@ pub(crate) struct Options {
     pub(crate) q_offsets: Option<Offsets>,
     pub(crate) q_bounds: Option<Arc<[usize]>>,
     pub(crate) kv_bounds: Option<Arc<[usize]>>,
+    pub(crate) pages: Option<PageTables>,
+    pub(crate) values_in_keys: bool,
+    pub(crate) active_heads: Option<Arc<[bool]>>,
+    pub(crate) is_compact: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -166,6 +170,34 @@ impl<T> Attention<T> {
         self
     }
 
+    /// Reads the keys and values from pools of pages, `[pages, Hkv, page size, _]`. The tables give
+    /// each sequence's length too.
+    pub fn paged(mut self, tables: &PageTables) -> Self {
+        self.options.pages = Some(tables.clone());
+        self
+    }
+
+    /// Promises that `v` is the first `Dv` features of `k`, in the same memory, as in multi-head
+    /// latent attention. A kernel may then read that memory once. Every run checks the promise.
+    pub fn values_in_keys(mut self) -> Self {
+        self.options.values_in_keys = true;
+        self
+    }
+
+    /// Switches off the query heads whose entry is false. They cost no work, and give zeros, an LSE
+    /// of `-inf` even with a sink, and gradients of 0.
+    pub fn active_heads(mut self, active: &[bool]) -> Self {
+        self.options.active_heads = Some(active.into());
+        self
+    }
+
+    /// Leaves the [inactive heads](Self::active_heads) out of the output, the LSE and the gradients
+    /// that arrive at them.
+    pub fn compact_output(mut self) -> Self {
+        self.options.is_compact = true;
+        self
+    }
+
     /// The tensors that the options hold, each with its role's name.
     pub fn tensors(&self) -> impl Iterator<Item = (&'static str, &T)> {
         self.tensors.iter().map(|(id, tensor)| (id.name(), tensor))
@@ -213,6 +245,13 @@ impl<T: Clone> Attention<T> {
     /// `[B, Hq]` for `q`, and to `[B, Hkv]` for `k` and `v`. Each factor is finite, and 0 or more.
     pub fn input_scales(self, q: impl Borrow<T>, k: impl Borrow<T>, v: impl Borrow<T>) -> Self {
         self.with(SlotId::QScale, q).with(SlotId::KScale, k).with(SlotId::VScale, v)
+    }
+
+    /// The factors that turn fp8 or int8 keys and values, under wider queries, back into their real
+    /// values: f32 tensors that broadcast to the shape of `k` with one feature. The full shape has
+    /// one for each token and head, and `[Hkv, 1, 1]` one for each head.
+    pub fn kv_scales(self, k: impl Borrow<T>, v: impl Borrow<T>) -> Self {
+        self.with(SlotId::KeyScales, k).with(SlotId::ValueScales, v)
     }
 
     /// Supplies the tensor that a mask or score change reads through `slot`.

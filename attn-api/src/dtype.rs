@@ -16,6 +16,8 @@ pub enum DType {
     F8E4M3,
     /// One byte; anything but 0 is true.
     Bool,
+    /// Signed 8-bit integers, for quantised keys and values.
+    I8,
     /// Signed 32-bit integers.
     I32,
     /// Signed 64-bit integers.
@@ -26,7 +28,7 @@ impl DType {
     /// Bytes in one element.
     pub const fn size(self) -> usize {
         match self {
-            Self::F8E4M3 | Self::Bool => 1,
+            Self::F8E4M3 | Self::Bool | Self::I8 => 1,
             Self::F16 | Self::BF16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,
@@ -38,6 +40,15 @@ impl DType {
         matches!(self, Self::F32 | Self::F16 | Self::BF16 | Self::F8E4M3)
     }
 
+    /// The largest code in use, if keys and values can be quantised to this type.
+    pub(crate) const fn largest_code(self) -> Option<f32> {
+        match self {
+            Self::F8E4M3 => Some(F8E4M3::MAX),
+            Self::I8 => Some(127.0),
+            _ => None,
+        }
+    }
+
     /// Reads one element from exactly `self.size()` bytes. Only i64 can lose digits.
     pub(crate) fn decode(self, bytes: &[u8]) -> f64 {
         use bytemuck::pod_read_unaligned as read;
@@ -47,6 +58,7 @@ impl DType {
             Self::BF16 => read::<bf16>(bytes).into(),
             Self::F8E4M3 => F8E4M3(bytes[0]).to_f32().into(),
             Self::Bool => u8::from(bytes[0] != 0).into(),
+            Self::I8 => read::<i8>(bytes).into(),
             Self::I32 => read::<i32>(bytes).into(),
             Self::I64 => read::<i64>(bytes) as f64,
         }
@@ -60,6 +72,7 @@ impl DType {
             Self::BF16 => bytes.copy_from_slice(&bf16::from_f32(value).to_ne_bytes()),
             Self::F8E4M3 => bytes[0] = F8E4M3::from_f32(value).0,
             Self::Bool => bytes[0] = u8::from(value != 0.0),
+            Self::I8 => bytes[0] = (value.round_ties_even() as i8).cast_unsigned(),
             Self::I32 => bytes.copy_from_slice(&(value as i32).to_ne_bytes()),
             Self::I64 => bytes.copy_from_slice(&(value as i64).to_ne_bytes()),
         }
@@ -74,6 +87,7 @@ impl fmt::Display for DType {
             Self::BF16 => "bf16",
             Self::F8E4M3 => "f8e4m3",
             Self::Bool => "bool",
+            Self::I8 => "i8",
             Self::I32 => "i32",
             Self::I64 => "i64",
         })
@@ -148,7 +162,7 @@ macro_rules! elements {
 }
 
 elements!(f32 => F32, f16 => F16, bf16 => BF16, F8E4M3 => F8E4M3);
-elements!(bool => Bool, u8 => Bool, i32 => I32, i64 => I64);
+elements!(bool => Bool, u8 => Bool, i8 => I8, i32 => I32, i64 => I64);
 
 #[cfg(test)]
 mod tests {

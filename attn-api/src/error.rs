@@ -121,6 +121,10 @@ impl Error {
         Self::InvalidTensor { tensor, reason: reason.into() }
     }
 
+    pub(crate) fn lacking(backend: &str, feature: crate::Feature) -> Self {
+        Self::Unsupported { backend: backend.into(), what: feature.to_string() }
+    }
+
     pub(crate) fn layout(reason: impl Into<String>) -> Self {
         Self::InvalidLayout { reason: reason.into() }
     }

@@ -1,5 +1,6 @@
 use std::fmt;
 
+use crate::backend::Problem;
 use crate::{Error, Result, limits};
 
 /// Optional demands on how a problem is run. They never change its meaning.
@@ -12,7 +13,60 @@ pub struct Hints {
     splits: Option<usize>,
     shared_memory: Option<usize>,
     is_deterministic: bool,
+    is_batch_invariant: bool,
+    capacity: Option<Capacity>,
     pub(crate) borrows_workspace: bool,
+}
+
+/// The largest batch that a plan can be [updated](crate::Plan::update) to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    sequences: usize,
+    queries: usize,
+    keys: usize,
+}
+
+impl Capacity {
+    /// At most `sequences`, each with at most `queries` rows, padding included, and `keys` keys.
+    pub fn new(sequences: usize, queries: usize, keys: usize) -> Self {
+        Self { sequences, queries, keys }
+    }
+
+    /// The most sequences.
+    pub fn sequences(&self) -> usize {
+        self.sequences
+    }
+
+    /// The most query rows of one sequence.
+    pub fn queries(&self) -> usize {
+        self.queries
+    }
+
+    /// The most keys of one sequence.
+    pub fn keys(&self) -> usize {
+        self.keys
+    }
+
+    pub(crate) fn admit(&self, problem: &Problem) -> Result<()> {
+        limits::check("the capacity for sequences", self.sequences, limits::MAX_SEQUENCES)?;
+        limits::check(
+            "the capacity for positions",
+            self.queries.max(self.keys),
+            limits::MAX_LENGTH,
+        )?;
+        if problem.is_uniform() {
+            let reason = "nothing could be updated; give page tables, lengths or ragged bounds";
+            return Err(Error::option("capacity", reason));
+        }
+        let sequences = problem.sequences().len();
+        limits::check("for this capacity, the number of sequences", sequences, self.sequences)?;
+        limits::check(
+            "for this capacity, the longest query",
+            problem.longest_query(),
+            self.queries,
+        )?;
+        limits::check("for this capacity, the most keys", problem.longest_keys(), self.keys)
+    }
 }
 
 impl Hints {
@@ -57,6 +111,32 @@ impl Hints {
     pub fn with_determinism(mut self) -> Self {
         self.is_deterministic = true;
         self
+    }
+
+    /// Makes a sequence's bits depend on its own data, lengths and offset alone: not on the other
+    /// sequences, its place among them, its padding or its page ids. It may cost time, and is for
+    /// the forward pass.
+    ///
+    /// A backend then picks kernels, tiles and splits by nothing that the batch as a whole decides.
+    pub fn with_batch_invariance(mut self) -> Self {
+        self.is_batch_invariant = true;
+        self
+    }
+
+    /// Sizes a forward plan so that it can be [updated](crate::Plan::update).
+    pub fn with_capacity(mut self, capacity: Capacity) -> Self {
+        self.capacity = Some(capacity);
+        self
+    }
+
+    /// Whether batch invariance is asked for.
+    pub fn is_batch_invariant(&self) -> bool {
+        self.is_batch_invariant
+    }
+
+    /// The largest batch that the plan must be able to take.
+    pub fn capacity(&self) -> Option<Capacity> {
+        self.capacity
     }
 
     /// Whether the same bits on every run are asked for.
@@ -104,6 +184,8 @@ impl Hints {
             format!("{splits} splits")
         } else if self.is_deterministic && !choice.is_deterministic {
             "determinism".into()
+        } else if self.is_batch_invariant && !choice.is_batch_invariant {
+            "batch invariance".into()
         } else {
             let bytes = self.shared_memory.filter(|&bytes| bytes < choice.shared_memory)?;
             format!("{bytes} bytes of shared memory at most, not {}", choice.shared_memory)
@@ -121,13 +203,22 @@ pub struct Choice {
     splits: usize,
     shared_memory: usize,
     is_deterministic: bool,
+    is_batch_invariant: bool,
 }
 
 impl Choice {
     /// An untiled, unsplit kernel of this family.
     pub fn new(family: &'static str, reason: impl Into<String>) -> Self {
         let reason = reason.into();
-        Self { family, reason, tile: None, splits: 1, shared_memory: 0, is_deterministic: false }
+        Self {
+            family,
+            reason,
+            tile: None,
+            splits: 1,
+            shared_memory: 0,
+            is_deterministic: false,
+            is_batch_invariant: false,
+        }
     }
 
     /// Records the tile's query rows and keys.
@@ -152,6 +243,17 @@ impl Choice {
     pub fn with_determinism(mut self) -> Self {
         self.is_deterministic = true;
         self
+    }
+
+    /// Records that the kernel is [batch invariant](Hints::with_batch_invariance).
+    pub fn with_batch_invariance(mut self) -> Self {
+        self.is_batch_invariant = true;
+        self
+    }
+
+    /// Whether a sequence's bits are promised not to depend on the rest of the batch.
+    pub fn is_batch_invariant(&self) -> bool {
+        self.is_batch_invariant
     }
 
     /// Whether equal runs of the plan give equal bits.

@@ -7,8 +7,10 @@
 //! Masks and score changes are written with the handles in [`expr`]. Backend authors also read
 //! [`backend`] and [`ir`].
 
+mod append;
 mod attention;
 pub mod backend;
+mod copy;
 mod dtype;
 mod error;
 pub mod expr;
@@ -20,6 +22,8 @@ mod layout;
 pub mod limits;
 mod mask;
 mod memory;
+mod merge;
+mod pages;
 mod plan;
 mod plan_cache;
 pub mod registry;
@@ -27,16 +31,21 @@ mod tensor;
 mod tensors;
 mod view;
 
+pub use append::rope::{Pairing, Rope};
+pub use append::{Append, AppendPlan, AppendTensors, Pool};
 pub use attention::Attention;
 pub use backend::{AttentionBackend, Feature, Features};
+pub use copy::{CopyPlan, PageCopy, copy_pages};
 pub use dtype::{DType, Element, F8E4M3};
 pub use error::{Error, Result};
 pub use gradients::Gradients;
 pub use half::{bf16, f16};
-pub use hints::{Choice, Hints};
+pub use hints::{Capacity, Choice, Hints};
 pub use layout::Layout;
 pub use mask::{CombinedMask, Coverage, Region, SparseMask};
 pub use memory::{Memory, Readback};
+pub use merge::{MergePlan, MergeTensors, merge};
+pub use pages::PageTables;
 pub use plan::Plan;
 pub use plan_cache::PlanCache;
 pub use tensor::Tensor;

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::backend::{BackwardProblem, Call, Prepared, Problem};
+use crate::backend::{BackwardProblem, Call, Prepared, Problem, Update};
 use crate::{
     Attention, AttentionBackend, Choice, DType, Error, Gradients, Hints, Result, Tensor, Tensors,
     View, ViewMut,
@@ -59,12 +59,14 @@ fn run_once(backend: &Arc<dyn AttentionBackend>, call: Call<'_>) -> Result<()> {
 
 /// A compiled and scheduled problem, which the layers of a model can share.
 ///
-/// It fixes the shapes, strides, alignments, lengths, masks and tables. From run to run, the
+/// It fixes the shapes, strides, alignments, lengths, pages, active heads, masks and tables. From
+/// run to run, the
 /// tensors' addresses and contents, the scale, the numbers in a score change, and the dropout's
 /// seed and rate are free. A scale outside 2^-40 to 2^40 counts as a score change, so it does not
 /// share a plan with one inside, and a rate of 0 does not share one with a rate above 0.
 pub struct Plan {
     backend: Arc<dyn AttentionBackend>,
+    hints: Hints,
     prepared: Prepared,
     workspace: Option<Tensor>,
 }
@@ -78,15 +80,30 @@ impl Plan {
         hints.validate()?;
         check_support(&**backend, call)?;
         let prepared = match BackwardProblem::of(&call.problem) {
+            Some(_) if hints.capacity().is_some() || hints.is_batch_invariant() => {
+                let reason = "a capacity and batch invariance are for the forward pass";
+                return Err(Error::UnusableHint {
+                    backend: backend.name().into(),
+                    reason: reason.into(),
+                });
+            }
             Some(problem) => backend.plan_backward(&problem, hints)?,
-            None => backend.plan(&call.problem, hints)?,
+            None => {
+                hints.capacity().map_or(Ok(()), |capacity| capacity.admit(&call.problem))?;
+                backend.plan(&call.problem, hints)?
+            }
         };
         if let Some(reason) = hints.ignored_by(&prepared.choice) {
             return Err(Error::UnusableHint { backend: backend.name().into(), reason });
         }
         let bytes = if hints.borrows_workspace { 0 } else { prepared.workspace_bytes };
         let workspace = (bytes > 0).then(|| Tensor::zeros(&**backend, DType::Bool, &[bytes]));
-        Ok(Self { backend: backend.clone(), prepared, workspace: workspace.transpose()? })
+        Ok(Self {
+            backend: backend.clone(),
+            hints: hints.clone(),
+            prepared,
+            workspace: workspace.transpose()?,
+        })
     }
 
     /// Runs the problem, or on a GPU enqueues it. Anything that the plan fixes must be as planned.
@@ -101,6 +118,25 @@ impl Plan {
         gradients: Gradients<'_>,
     ) -> Result<()> {
         self.launch(Call::backward(attention, gradients)?)
+    }
+
+    /// Takes new lengths, ragged bounds, offsets and page tables, within the plan's
+    /// [capacity](Hints::with_capacity). All else must be as planned, the tensors' shapes included.
+    /// The tensors are not touched, and may be placeholders.
+    ///
+    /// On CUDA every address and launch dimension stays as it is, so a captured graph of this
+    /// plan's runs now computes the new problem. After an error the plan is as it was.
+    pub fn update(&mut self, attention: &Attention<View<'_>>, tensors: Tensors<'_>) -> Result<()> {
+        let fixed = || Error::option("capacity", "only a plan made with one can be updated");
+        let capacity = self.hints.capacity().ok_or_else(fixed)?;
+        let call = Call::new(attention, tensors)?;
+        call.problem.lasting_difference(self.problem()).map_or(Ok(()), mismatch)?;
+        capacity.admit(&call.problem)?;
+        match self.prepared.kernel.update(&call.problem)? {
+            Update::Done => self.prepared.problem = call.problem,
+            Update::PlanAgain => *self = Self::new(&self.backend, &call, &self.hints)?,
+        }
+        Ok(())
     }
 
     /// The kernel that was picked, and why.
@@ -123,18 +159,13 @@ impl Plan {
     }
 
     pub(crate) fn launch<'a>(&'a mut self, mut call: Call<'a>) -> Result<()> {
-        if let Some((what, tensor)) = call.problem.difference(&self.prepared.problem) {
-            let what = tensor.map_or_else(|| what.into(), |name| format!("the {what} of `{name}`"));
-            return Err(Error::PlanMismatch { what });
-        }
+        call.problem.difference(&self.prepared.problem).map_or(Ok(()), mismatch)?;
         if call.workspace.is_none() {
             call.workspace = self.workspace.as_mut().map(Tensor::view_mut);
         }
         check_workspace(call.workspace.as_ref(), self.prepared.workspace_bytes)?;
-        if let Some((name, _)) = call.views().find(|(_, view)| view.is_placeholder()) {
-            return Err(Error::tensor(name, "a placeholder can be planned for, but not run on"));
-        }
-        check_reach(&*self.backend, &call)?;
+        check_present(call.views())?;
+        check_reach(&*self.backend, call.views())?;
         self.prepared.kernel.run(call)
     }
 }
@@ -148,12 +179,31 @@ impl fmt::Debug for Plan {
 pub(crate) fn check_support(backend: &dyn AttentionBackend, call: &Call<'_>) -> Result<()> {
     match backend.features().lacking(&call.problem) {
         Some(what) => Err(Error::Unsupported { backend: backend.name().into(), what }),
-        None => check_reach(backend, call),
+        None => check_reach(backend, call.views()),
     }
 }
 
-fn check_reach(backend: &dyn AttentionBackend, call: &Call<'_>) -> Result<()> {
-    match call.views().find(|(_, view)| !view.is_placeholder() && !backend.reaches(view)) {
+pub(crate) fn mismatch((what, tensor): (&str, Option<&str>)) -> Result<()> {
+    let what = tensor.map_or_else(|| what.into(), |name| format!("the {what} of `{name}`"));
+    Err(Error::PlanMismatch { what })
+}
+
+pub(crate) fn check_present<'a>(
+    mut views: impl Iterator<Item = (&'static str, View<'a>)>,
+) -> Result<()> {
+    match views.find(|(_, view)| view.is_placeholder()) {
+        Some((name, _)) => {
+            Err(Error::tensor(name, "a placeholder can be planned for, but not run on"))
+        }
+        None => Ok(()),
+    }
+}
+
+pub(crate) fn check_reach<'a>(
+    backend: &dyn AttentionBackend,
+    mut views: impl Iterator<Item = (&'static str, View<'a>)>,
+) -> Result<()> {
+    match views.find(|(_, view)| !view.is_placeholder() && !backend.reaches(view)) {
         Some((tensor, _)) => Err(Error::WrongDevice { tensor, backend: backend.name().into() }),
         None => Ok(()),
     }

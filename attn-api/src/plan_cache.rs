@@ -25,7 +25,18 @@ impl PlanCache {
         attention: &Attention<View<'_>>,
         tensors: Tensors<'_>,
     ) -> Result<()> {
-        self.launch(backend, Call::new(attention, tensors)?, &Hints::new())
+        self.run_with(backend, attention, tensors, &Hints::new())
+    }
+
+    /// [`run`](Self::run), following `hints`.
+    pub fn run_with(
+        &mut self,
+        backend: &Arc<dyn AttentionBackend>,
+        attention: &Attention<View<'_>>,
+        tensors: Tensors<'_>,
+        hints: &Hints,
+    ) -> Result<()> {
+        self.launch(backend, Call::new(attention, tensors)?, hints)
     }
 
     /// [`Attention::backward`] following `hints`, with a cached plan where one fits.

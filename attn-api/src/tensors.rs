@@ -13,7 +13,8 @@ pub struct Tensors<'a> {
 
 impl<'a> Tensors<'a> {
     /// `q` is `[B, Hq, Lq, D]`, `k` is `[B, Hkv, Lk, D]`, `v` is `[B, Hkv, Lk, Dv]` and `out` is
-    /// `[B, Hq, Lq, Dv]`. All have one type, except that fp8 inputs give f16 or bf16.
+    /// `[B, Hq, Lq, Dv]`. All have one type, except that fp8 inputs give f16 or bf16, and that
+    /// `k` and `v` may be [quantised](crate::Attention::kv_scales).
     pub fn new(q: View<'a>, k: View<'a>, v: View<'a>, out: ViewMut<'a>) -> Self {
         Self { q, k, v, out, lse: None, workspace: None }
     }

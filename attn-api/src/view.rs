@@ -155,6 +155,17 @@ impl<'a> View<'a> {
         Self { layout, ..self }
     }
 
+    /// Whether both have their first element in one place.
+    pub(crate) fn starts_with(&self, other: &View<'_>) -> bool {
+        let same_offset = self.byte_offset() == other.byte_offset();
+        match (self.place, other.place) {
+            (Place::Host(_), Place::Host(_)) => self.host_ptr() == other.host_ptr(),
+            (Place::Device(a), Place::Device(b)) => std::ptr::addr_eq(a, b) && same_offset,
+            (Place::Nowhere, Place::Nowhere) => same_offset,
+            _ => false,
+        }
+    }
+
     pub(crate) fn is_placeholder(&self) -> bool {
         matches!(self.place, Place::Nowhere)
     }
@@ -286,6 +297,13 @@ impl<'a> ViewMut<'a> {
     /// See [`View::with_layout`].
     pub(crate) fn with_layout(self, layout: Layout) -> Result<Self> {
         Self::disjoint(self.view.with_layout(layout))
+    }
+
+    /// Copies one element of a host tensor over another, bit for bit.
+    pub(crate) fn copy_within(&mut self, from: [usize; 4], to: [usize; 4]) {
+        let (from, to) = (self.view.element_ptr(from), self.view.element_ptr(to).cast_mut());
+        // SAFETY: both are elements of the layout, to which this view has exclusive access.
+        unsafe { to.copy_from(from, self.view.layout.dtype().size()) }
     }
 
     pub(crate) fn spread(self, places: &[usize]) -> Self {

@@ -1,7 +1,6 @@
 //! Picks tiles and splits. Nothing here looks at the thread count, so results cannot depend on it.
 
 use attn_api::backend::Problem;
-use attn_api::ir::Coord;
 use attn_api::{Error, Hints, Result};
 use attn_sparse::schedule::{Schedule, Splitting, Tiling};
 
@@ -41,15 +40,15 @@ impl Plan {
         let (queries, keys) = problem.sequences().take(distinct).fold((0, 0), |most, sequence| {
             (sequence.q_len().max(most.0), sequence.kv_len().max(most.1))
         });
-        let tiling = tiling(problem, hints, queries, keys)?;
+        let tiling = tiling(problem, hints, keys)?;
         let rows = tiling.rows().min(queries.saturating_mul(tiling.folded_heads()));
 
         // A few rows are bound by memory, which fewer cores fill, and are quick to merge.
         let (items, min_keys) = if rows <= FEW_ROWS { (ITEMS / 2, 512) } else { (ITEMS, 1024) };
         let balanced = Splitting::Balanced { items, min_tiles: min_keys / tiling.keys() };
-        let splitting = hints.splits().map_or(balanced, Splitting::Always);
+        let splitting = balanced.following(hints);
         let mut schedule = Schedule::new(problem, tiling, splitting)?;
-        schedule.balance(problem, SHARED_CACHE_BYTES);
+        schedule.balance(problem, SHARED_CACHE_BYTES, 1);
 
         // Reading a key costs about as much as multiplying it by eight rows.
         let features = problem.head_size() + problem.value_size();
@@ -64,7 +63,7 @@ impl Plan {
     }
 }
 
-fn tiling(problem: &Problem, hints: &Hints, queries: usize, keys: usize) -> Result<Tiling> {
+fn tiling(problem: &Problem, hints: &Hints, keys: usize) -> Result<Tiling> {
     let (tile_rows, tile_keys) = match hints.tile() {
         Some((rows, keys)) if rows.max(keys) > MAX_TILE => {
             let reason = format!("a tile of {rows} x {keys} is past {MAX_TILE} x {MAX_TILE}");
@@ -78,13 +77,7 @@ fn tiling(problem: &Problem, hints: &Hints, queries: usize, keys: usize) -> Resu
             (tile_rows, most_keys.map_or(tile_keys, |most| most.clamp(1, tile_keys)))
         }
     };
-    // Folding shares each key among a group's heads, but a tile then holds what any of them sees.
-    let differs_by_head = problem.mask().is_some_and(|mask| mask.reads(Coord::Head));
-    Ok(if differs_by_head && queries >= tile_rows {
-        Tiling::new(tile_rows, tile_keys)
-    } else {
-        Tiling::folded(tile_rows, tile_keys, problem)
-    })
+    Ok(Tiling::fitted(tile_rows, tile_keys, problem, hints))
 }
 
 /// Rows and keys whose queries, outputs, keys and values fit in 512 KiB of level-2 cache. The rows

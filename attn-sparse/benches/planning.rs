@@ -46,7 +46,7 @@ fn plan(mask: impl SparseMask, heads: usize) -> Result<Schedule> {
     let tensors = Tensors::new(input, input, input, ViewMut::placeholder(layout)?);
     let problem = Problem::new(&Attention::new().mask(mask), tensors)?;
     let mut schedule = Schedule::new(&problem, Tiling::new(128, 128), Splitting::Always(1))?;
-    schedule.balance(&problem, CACHE_BYTES);
+    schedule.balance(&problem, CACHE_BYTES, 1);
     Ok(schedule)
 }
 

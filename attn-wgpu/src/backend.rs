@@ -175,7 +175,7 @@ impl AttentionBackend for WgpuBackend {
             return Err(unsupported(what));
         }
         let shape = shape::choose(&self.context.capabilities, problem, hints)?;
-        plan::prepare(self, problem, &shape, hints.splits())
+        plan::prepare(self, problem, &shape, hints)
     }
 
     fn reaches(&self, tensor: &View<'_>) -> bool {

@@ -16,6 +16,7 @@ pub struct Call<'a> {
     pub(super) lse: Option<ViewMut<'a>>,
     pub(super) sinks: Option<View<'a>>,
     pub(super) input_scales: Option<[View<'a>; 3]>,
+    pub(super) kv_scales: Option<[View<'a>; 2]>,
     pub(super) tensors: Vec<View<'a>>,
     pub(crate) workspace: Option<ViewMut<'a>>,
     /// With these, `out` and `lse` are placeholders, and no forward kernel is given the call.
@@ -53,6 +54,11 @@ impl<'a> Call<'a> {
         self.input_scales
     }
 
+    /// The factors of quantised keys and values.
+    pub fn kv_scales(&self) -> Option<[View<'a>; 2]> {
+        self.kv_scales
+    }
+
     /// The tensors that the score and mask programs read.
     pub fn tensors(&self) -> &[View<'a>] {
         &self.tensors
@@ -86,6 +92,7 @@ impl<'a> Call<'a> {
             .chain(self.backward.iter().flat_map(|backward| backward.views()))
             .chain(self.sinks.map(|sinks| ("sinks", sinks)))
             .chain(scales)
+            .chain(["k_scales", "v_scales"].into_iter().zip(self.kv_scales.into_iter().flatten()))
             .chain(read.map(|(operand, &view)| (operand.name(), view)))
             .chain(self.workspace.iter().map(|workspace| ("workspace", workspace.as_view())))
     }

@@ -1,6 +1,9 @@
 use std::time::{Duration, Instant};
 
-use super::{BackwardCall, BackwardProblem, Call, Feature, Features, Problem};
+use super::{
+    AppendProblem, BackwardCall, BackwardProblem, Call, CopyProblem, Feature, Features,
+    MergeProblem, PreparedOperation, Problem,
+};
 use crate::memory::HostMemory;
 use crate::{Choice, Error, Hints, Memory, Result, View};
 
@@ -36,7 +39,24 @@ pub trait AttentionBackend: Send + Sync {
     /// [`plan`](Self::plan) for the backward pass, giving [`Prepared::backward`]. Only a backend
     /// that lists [`Feature::Backward`] needs it.
     fn plan_backward(&self, _problem: &BackwardProblem, _hints: &Hints) -> Result<Prepared> {
-        Err(Error::Unsupported { backend: self.name().into(), what: Feature::Backward.to_string() })
+        Err(Error::lacking(self.name(), Feature::Backward))
+    }
+
+    /// Prepares to write new rows into pools. Only a backend that lists [`Feature::Append`] needs
+    /// it.
+    fn plan_append(&self, _problem: &AppendProblem) -> Result<PreparedOperation<AppendProblem>> {
+        Err(Error::lacking(self.name(), Feature::Append))
+    }
+
+    /// Prepares to copy pages inside a pool. Only a backend that lists [`Feature::CopyPages`] needs
+    /// it.
+    fn plan_copy(&self, _problem: &CopyProblem) -> Result<PreparedOperation<CopyProblem>> {
+        Err(Error::lacking(self.name(), Feature::CopyPages))
+    }
+
+    /// Prepares to merge two partial results. Only a backend that lists [`Feature::Merge`] needs it.
+    fn plan_merge(&self, _problem: &MergeProblem) -> Result<PreparedOperation<MergeProblem>> {
+        Err(Error::lacking(self.name(), Feature::Merge))
     }
 
     /// The backend's kernels for [fused jobs](crate::fusion), if it has any.
@@ -85,6 +105,25 @@ pub trait Kernel: Send + 'static {
     /// problem equals the planned one, except for its scale, the parameters of its score change
     /// and dropout, and alignments that are greater. Equal calls give equal bits.
     fn run(&mut self, call: Call<'_>) -> Result<()>;
+
+    /// Makes `problem` the planned one. It differs only in its sequences and page tables, and lies
+    /// within the [capacity](Hints::capacity) that the caller planned with. A backend that wraps
+    /// another may have changed the hints, so unsafe code checks that the work fits its buffers.
+    ///
+    /// After an error the kernel must be as it was.
+    fn update(&mut self, _problem: &Problem) -> Result<Update> {
+        Ok(Update::PlanAgain)
+    }
+}
+
+/// What a kernel did when it was asked to take new lengths, pages or slots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Update {
+    /// It took them, in the order of its stream. Every device address, launch dimension and kernel
+    /// argument is as before, so a captured graph stays valid.
+    Done,
+    /// It changed nothing, and a new kernel is to replace it. This suits a backend with no graphs.
+    PlanAgain,
 }
 
 impl<F: FnMut(Call<'_>) -> Result<()> + Send + 'static> Kernel for F {
@@ -112,6 +151,13 @@ pub(crate) enum AnyKernel {
 }
 
 impl AnyKernel {
+    pub(crate) fn update(&mut self, problem: &Problem) -> Result<Update> {
+        match self {
+            Self::Forward(kernel) => kernel.update(problem),
+            Self::Backward(_) => Ok(Update::PlanAgain),
+        }
+    }
+
     pub(crate) fn run(&mut self, call: Call<'_>) -> Result<()> {
         let other_pass = || Error::PlanMismatch { what: "its direction".into() };
         match self {

@@ -36,8 +36,21 @@ pub enum Feature {
     Lse,
     /// Dropout: [`Problem::dropout`].
     Dropout,
-    /// The backward pass, with every other listed feature but fp8, and every optional gradient.
+    /// The backward pass, with every optional gradient, and every other listed feature but fp8,
+    /// pages and quantised keys.
     Backward,
+    /// Keys and values in pages: [`Problem::pages`].
+    Paged,
+    /// fp8 and int8 keys and values under wider queries: [`Problem::kv_scales`].
+    QuantisedKeys,
+    /// Heads that are switched off, with a full or a compact output: [`Problem::active_heads`].
+    InactiveHeads,
+    /// [`Append`](crate::Append), to pools of every type and with RoPE.
+    Append,
+    /// [`copy_pages`](crate::copy_pages).
+    CopyPages,
+    /// [`merge`](crate::merge).
+    Merge,
 }
 
 impl Feature {
@@ -48,7 +61,7 @@ impl Feature {
             DType::F16 => Some(Self::F16),
             DType::BF16 => Some(Self::BF16),
             DType::F8E4M3 => Some(Self::F8E4M3),
-            DType::Bool | DType::I32 | DType::I64 => None,
+            DType::Bool | DType::I8 | DType::I32 | DType::I64 => None,
         }
     }
 }
@@ -70,6 +83,12 @@ impl fmt::Display for Feature {
             Self::Lse => "LSE",
             Self::Dropout => "dropout",
             Self::Backward => "the backward pass",
+            Self::Paged => "paged keys",
+            Self::QuantisedKeys => "quantised keys",
+            Self::InactiveHeads => "inactive heads",
+            Self::Append => "appending to a pool",
+            Self::CopyPages => "copying pages",
+            Self::Merge => "merging partial results",
         })
     }
 }

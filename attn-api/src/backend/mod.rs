@@ -4,6 +4,9 @@
 //! receives one [`Call`] for each run. Only this crate builds problems and calls, and only after
 //! checking them, so a kernel needs no bounds checks of its own. The backward pass has a
 //! [`BackwardProblem`] and a [`BackwardCall`] in their place.
+//!
+//! Appending, copying pages and merging are optional. Each is an [`OperationKernel`], and [`host`]
+//! has one of each for host memory.
 
 mod backward;
 mod band;
@@ -11,16 +14,25 @@ mod call;
 mod contract;
 mod dropout;
 mod features;
+mod heads;
+pub mod host;
 mod lower;
+pub(crate) mod operation;
 mod problem;
 mod sequences;
-mod validate;
+pub(crate) mod validate;
 
 pub use backward::{BackwardCall, BackwardProblem, LARGE_LSE, LoadGradient};
 pub use band::Band;
 pub use call::Call;
-pub use contract::{AttentionBackend, BackwardKernel, Kernel, Prepared};
+pub use contract::{AttentionBackend, BackwardKernel, Kernel, Prepared, Update};
 pub use dropout::Dropout;
 pub use features::{Feature, Features};
+pub use operation::{OperationCall, OperationKernel, PreparedOperation};
 pub use problem::{Operand, Problem};
 pub use sequences::Sequence;
+
+pub use crate::append::problem::{AppendCall, AppendProblem, RowViews, RowWrite};
+pub use crate::append::rope::Rotation;
+pub use crate::copy::{CopyCall, CopyProblem};
+pub use crate::merge::{MergeCall, MergeProblem};

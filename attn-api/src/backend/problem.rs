@@ -1,10 +1,11 @@
 use std::sync::Arc;
 
 use super::backward::Backward;
+use super::heads::ActiveHeads;
 use super::sequences::Sequences;
 use super::{Band, Dropout, Feature, Sequence};
-use crate::ir::Program;
-use crate::{DType, View};
+use crate::ir::{Coord, NodeId, Op, Program};
+use crate::{DType, PageTables, View};
 
 /// What a plan knows of a tensor: everything but its address. It always has four axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,7 +18,7 @@ pub struct Operand {
 }
 
 impl Operand {
-    pub(super) fn of(name: &'static str, view: &View<'_>) -> Self {
+    pub(crate) fn of(name: &'static str, view: &View<'_>) -> Self {
         let layout = view.layout();
         Self {
             name,
@@ -53,7 +54,7 @@ impl Operand {
         self.alignment
     }
 
-    fn difference(&self, planned: &Self) -> Option<&'static str> {
+    pub(super) fn difference(&self, planned: &Self) -> Option<&'static str> {
         first_true([
             (self.dtype != planned.dtype, "type"),
             (self.shape != planned.shape, "shape"),
@@ -83,8 +84,12 @@ pub struct Problem {
     pub(super) lse: Option<Operand>,
     pub(super) sinks: Option<Operand>,
     pub(super) input_scales: Option<[Operand; 3]>,
+    pub(super) kv_scales: Option<[Operand; 2]>,
     pub(super) tensors: Vec<Operand>,
     pub(super) sequences: Sequences,
+    pub(super) pages: Option<PageTables>,
+    pub(super) values_in_keys: bool,
+    pub(super) heads: Option<Arc<ActiveHeads>>,
     pub(super) scale: f32,
     pub(super) band: Band,
     pub(super) score: Option<Program>,
@@ -99,12 +104,12 @@ impl Problem {
         &self.q
     }
 
-    /// The keys, of the queries' type.
+    /// The keys: of the queries' type, or fp8 or int8 with [scales](Self::kv_scales).
     pub fn k(&self) -> &Operand {
         &self.k
     }
 
-    /// The values, of the queries' type.
+    /// The values, of the keys' type.
     pub fn v(&self) -> &Operand {
         &self.v
     }
@@ -130,12 +135,44 @@ impl Problem {
         self.input_scales.as_ref()
     }
 
+    /// The f32 factors of quantised keys and values, indexed as they are, with one feature. An axis
+    /// of size 1 broadcasts.
+    pub fn kv_scales(&self) -> Option<&[Operand; 2]> {
+        self.kv_scales.as_ref()
+    }
+
+    /// The page tables, if the keys and values are `[pages, Hkv, page size, _]`. Every id in them
+    /// is inside the pool.
+    pub fn pages(&self) -> Option<&PageTables> {
+        self.pages.as_ref()
+    }
+
+    /// The indices of one of a sequence's keys on axes 0 and 2 of the keys, the values and their
+    /// scales, paged or not.
+    ///
+    /// # Panics
+    ///
+    /// If the key is past the sequence's pages.
+    #[inline]
+    pub fn key_place(&self, sequence: &Sequence, key: usize) -> (usize, usize) {
+        let Some(pages) = &self.pages else {
+            return (sequence.kv_batch(), sequence.kv_start() + key);
+        };
+        let size = pages.page_size();
+        (pages.table(sequence.index())[key / size] as usize, key % size)
+    }
+
+    /// Whether, in every run, the values are the first features of the keys' own memory.
+    pub fn values_in_keys(&self) -> bool {
+        self.values_in_keys
+    }
+
     /// The tensors that the score and mask programs read.
     pub fn tensors(&self) -> &[Operand] {
         &self.tensors
     }
 
-    /// The type of the queries, keys and values.
+    /// The type of the queries, and of the keys and values unless they are quantised.
     pub fn dtype(&self) -> DType {
         self.q.dtype
     }
@@ -179,6 +216,16 @@ impl Problem {
         self.sequences.get(index)
     }
 
+    /// The most [rows](Sequence::rows) that any sequence has.
+    pub fn longest_query(&self) -> usize {
+        self.sequences.longest()[0]
+    }
+
+    /// The most keys that any sequence has in use.
+    pub fn longest_keys(&self) -> usize {
+        self.sequences.longest()[1]
+    }
+
     /// Whether each sequence fills its batch entry, and all have one offset.
     pub fn is_uniform(&self) -> bool {
         matches!(self.sequences, Sequences::Uniform { .. })
@@ -205,6 +252,19 @@ impl Problem {
         self.mask.as_ref()
     }
 
+    /// Whether the mask reads a coordinate for anything but to index an axis that broadcasts.
+    pub fn mask_varies_with(&self, coord: Coord) -> bool {
+        let nodes = self.mask().map_or(&[][..], Program::nodes);
+        let is_coord = |input: NodeId| nodes[input.index()].op == Op::Coord(coord);
+        nodes.iter().any(|node| match node.op {
+            Op::Load { tensor, index } => {
+                let strides = self.tensors[tensor].strides;
+                index.into_iter().zip(strides).any(|(input, stride)| stride != 0 && is_coord(input))
+            }
+            op => op.inputs().any(is_coord),
+        })
+    }
+
     /// The dropout, whose seed and rate may change from run to run.
     pub fn dropout(&self) -> Option<&Dropout> {
         self.dropout.as_ref()
@@ -223,6 +283,9 @@ impl Problem {
             (self.lse.is_some(), Feature::Lse),
             (self.dropout.is_some(), Feature::Dropout),
             (self.backward.is_some(), Feature::Backward),
+            (self.pages.is_some(), Feature::Paged),
+            (self.kv_scales.is_some(), Feature::QuantisedKeys),
+            (self.heads.is_some(), Feature::InactiveHeads),
         ];
         let optional = optional.into_iter().filter_map(|(used, feature)| used.then_some(feature));
         Feature::for_inputs(self.dtype()).into_iter().chain(optional)
@@ -231,6 +294,7 @@ impl Problem {
     fn operands(&self) -> impl Iterator<Item = &Operand> {
         let optional = self.lse.iter().chain(&self.sinks).chain(self.input_scales.iter().flatten());
         let gradients = self.backward.iter().flat_map(|backward| backward.operands());
+        let optional = optional.chain(self.kv_scales.iter().flatten());
         let optional = optional.chain(&self.tensors).chain(gradients);
         [&self.q, &self.k, &self.v, &self.out].into_iter().chain(optional)
     }
@@ -241,6 +305,23 @@ impl Problem {
         &self,
         planned: &Self,
     ) -> Option<(&'static str, Option<&'static str>)> {
+        self.lasting_difference(planned).or_else(|| {
+            let option = first_true([
+                (self.sequences != planned.sequences, "the lengths or offsets"),
+                (self.pages != planned.pages, "the page tables"),
+            ]);
+            option.map(|what| (what, None))
+        })
+    }
+
+    /// The first [`difference`](Self::difference) that no update can make up for.
+    pub(crate) fn lasting_difference(
+        &self,
+        planned: &Self,
+    ) -> Option<(&'static str, Option<&'static str>)> {
+        let storage = |problem: &Self| {
+            (problem.sequences.ragged(), problem.pages.is_some(), problem.is_uniform())
+        };
         fn structure(program: &Option<Program>) -> Option<impl PartialEq> {
             program.as_ref().map(|program| (program.nodes(), program.tables()))
         }
@@ -260,7 +341,9 @@ impl Problem {
         });
         tensor.or_else(|| {
             let option = first_true([
-                (self.sequences != planned.sequences, "the lengths or offsets"),
+                (storage(self) != storage(planned), "how the lengths or offsets are given"),
+                (self.values_in_keys != planned.values_in_keys, "whether the keys hold the values"),
+                (self.heads != planned.heads, "the active heads"),
                 (self.band != planned.band, "the causal or window bounds"),
                 (structure(&self.score) != structure(&planned.score), "the score change"),
                 (structure(&self.mask) != structure(&planned.mask), "the mask"),

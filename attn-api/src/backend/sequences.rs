@@ -2,12 +2,13 @@ use std::sync::Arc;
 
 use crate::attention::{Offsets, Options};
 use crate::limits::{self, MAX_LENGTH, MAX_SEQUENCES};
-use crate::{Error, Result};
+use crate::{Error, PageTables, Result};
 
 /// Where one sequence lies in the tensors, however the batch is stored.
 ///
 /// Its query row `i` is `q[q_batch, head, q_start + i]`, and likewise in the outputs. Its key `j`
-/// is `k[kv_batch, kv_head, kv_start + j]`, and likewise in `v`.
+/// is `k[kv_batch, kv_head, kv_start + j]`, and likewise in `v`, unless the keys are
+/// [paged](super::Problem::key_place).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sequence {
     index: u32,
@@ -76,14 +77,13 @@ impl Sequence {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Sequences {
     /// Alike but for their batch index, which takes no memory for each.
-    Uniform {
-        first: Sequence,
-        count: usize,
-    },
+    Uniform { first: Sequence, count: usize },
     Listed {
         all: Arc<[Sequence]>,
         ragged_queries: bool,
         ragged_keys: bool,
+        /// The most rows, and the most keys.
+        longest: [usize; 2],
     },
 }
 
@@ -94,14 +94,20 @@ impl Sequences {
             shape: q_shape,
             bounds: options.q_bounds.as_deref(),
             lens: options.q_lens.as_deref(),
+            pages: None,
         };
         let keys = Side {
             names: ["k", "ragged_keys", "kv_lens"],
             shape: k_shape,
             bounds: options.kv_bounds.as_deref(),
             lens: options.kv_lens.as_deref(),
+            pages: options.pages.as_ref(),
         };
         let (count, key_count) = (queries.count()?, keys.count()?);
+        if key_count != count && keys.pages.is_some() {
+            let reason = format!("there are {key_count} tables, but q holds {count} sequences");
+            return Err(Error::option("paged", reason));
+        }
         if key_count != count {
             let reason = format!("it holds {key_count} sequences, but q holds {count}");
             return Err(Error::tensor("k", reason));
@@ -131,8 +137,11 @@ impl Sequences {
         if is_uniform {
             return Ok(Self::Uniform { first: sequence(0)?, count });
         }
+        let all: Arc<[Sequence]> = (0..count).map(sequence).collect::<Result<_>>()?;
+        let most = |size: fn(&Sequence) -> usize| all.iter().map(size).max().unwrap_or(0);
         Ok(Self::Listed {
-            all: (0..count).map(sequence).collect::<Result<_>>()?,
+            longest: [most(Sequence::rows), most(Sequence::kv_len)],
+            all,
             ragged_queries: queries.bounds.is_some(),
             ragged_keys: keys.bounds.is_some(),
         })
@@ -158,6 +167,15 @@ impl Sequences {
         }
     }
 
+    /// The most rows, and the most keys, of any sequence.
+    pub(crate) fn longest(&self) -> [usize; 2] {
+        match self {
+            Self::Uniform { count: 0, .. } => [0; 2],
+            Self::Uniform { first, .. } => [first.rows(), first.kv_len()],
+            Self::Listed { longest, .. } => *longest,
+        }
+    }
+
     /// Whether the queries, and whether the keys, are packed.
     pub(crate) fn ragged(&self) -> [bool; 2] {
         match *self {
@@ -174,11 +192,12 @@ struct Side<'a> {
     shape: [usize; 4],
     bounds: Option<&'a [usize]>,
     lens: Option<&'a [usize]>,
+    pages: Option<&'a PageTables>,
 }
 
 impl Side<'_> {
     fn is_uniform(&self) -> bool {
-        self.bounds.is_none() && self.lens.is_none()
+        self.bounds.is_none() && self.lens.is_none() && self.pages.is_none()
     }
 
     /// Checks the lists, and counts the sequences.
@@ -186,6 +205,13 @@ impl Side<'_> {
         let [tensor, bounds_name, lens_name] = self.names;
         let [batch, _, positions, _] = self.shape;
         limits::check("the number of positions", positions, MAX_LENGTH)?;
+        if let Some(pages) = self.pages {
+            if self.bounds.is_some() || self.lens.is_some() {
+                let other = if self.bounds.is_some() { bounds_name } else { lens_name };
+                return Err(Error::option(other, "page tables already give the keys' lengths"));
+            }
+            return pages.check_pool(batch, positions).map(|()| pages.lens().len());
+        }
         let count = match self.bounds {
             None => batch,
             Some(_) if batch != 1 => {
@@ -211,6 +237,10 @@ impl Side<'_> {
     }
 
     fn span(&self, index: usize) -> Result<Span> {
+        if let Some(pages) = self.pages {
+            let len = pages.lens()[index] as u32;
+            return Ok(Span { batch: 0, start: 0, capacity: len, len });
+        }
         let (batch, start, capacity) = match self.bounds {
             Some(bounds) => (0, bounds[index], bounds[index + 1] - bounds[index]),
             None => (index, 0, self.shape[2]),

@@ -1,13 +1,16 @@
 //! Checks a description against its tensors. Every call to every backend passes through here.
 
+use super::heads::ActiveHeads;
 use super::sequences::Sequences;
 use super::{Band, Call, Dropout, Feature, Operand, Problem, lower};
 use crate::expr::{Fit, SlotId, SlotUse};
 use crate::ir::{Op, Program, Scalar, Type};
 use crate::{Attention, DType, Error, Layout, Result, Tensors, View, limits};
 
-pub(super) const ALL_AXES: &[usize] = &[0, 1, 2, 3];
-pub(super) const LSE_AXES: &[usize] = &[0, 1, 2];
+pub(crate) const ALL_AXES: &[usize] = &[0, 1, 2, 3];
+pub(crate) const LSE_AXES: &[usize] = &[0, 1, 2];
+/// The float types that are never scaled.
+pub(crate) const WIDE_FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
 
 /// A tensor's slot, and whether it is read for keys, which puts its axes elsewhere.
 pub(super) type Source = (SlotId, bool);
@@ -37,7 +40,9 @@ impl<'a> Call<'a> {
         attention: &Attention<View<'a>>,
         tensors: Tensors<'a>,
     ) -> Result<(Self, Vec<Source>)> {
-        check_main_tensors(&tensors)?;
+        let heads = ActiveHeads::new(&attention.options, four_axes("q", &tensors.q.layout())?[1])?;
+        check_main_tensors(&tensors, heads.as_deref().map(ActiveHeads::out_heads))?;
+        check_storage(attention, &tensors)?;
         let [q, k, v] = [tensors.q, tensors.k, tensors.v].map(|view| view.spread(ALL_AXES));
         let out = tensors.out.spread(ALL_AXES);
         let lse = tensors.lse.map(|lse| lse.spread(LSE_AXES));
@@ -45,6 +50,7 @@ impl<'a> Call<'a> {
         let sequences = Sequences::new(&attention.options, q_shape, k_shape)?;
         let sinks = sinks(attention, q_shape[1])?;
         let scales = input_scales(attention, q.layout().dtype(), &sequences, q_shape, k_shape)?;
+        let kv_scales = kv_scales(attention, q.layout().dtype(), &k.layout())?;
         let (rate, seed) = attention.options.dropout.unwrap_or_default();
 
         let mut problem = Problem {
@@ -55,8 +61,13 @@ impl<'a> Call<'a> {
             lse: lse.as_ref().map(|lse| Operand::of("lse", &lse.as_view())),
             sinks: sinks.map(|sinks| Operand::of("sinks", &sinks)),
             input_scales: scales.map(|all| all.map(|view| Operand::of("input_scales", &view))),
+            kv_scales: kv_scales
+                .map(|[k, v]| [Operand::of("k_scales", &k), Operand::of("v_scales", &v)]),
             tensors: Vec::new(),
             sequences,
+            pages: attention.options.pages.clone(),
+            values_in_keys: attention.options.values_in_keys,
+            heads,
             scale: 1.0,
             band: Band::OPEN,
             score: None,
@@ -76,13 +87,25 @@ impl<'a> Call<'a> {
 
         let (workspace, backward, input_scales) = (tensors.workspace, None, scales);
         let (sources, tensors) = binder.views.into_iter().unzip();
-        let call =
-            Self { problem, q, k, v, out, lse, sinks, input_scales, tensors, workspace, backward };
+        let call = Self {
+            problem,
+            q,
+            k,
+            v,
+            out,
+            lse,
+            sinks,
+            input_scales,
+            kv_scales,
+            tensors,
+            workspace,
+            backward,
+        };
         Ok((call, sources))
     }
 }
 
-fn check_main_tensors(tensors: &Tensors<'_>) -> Result<()> {
+fn check_main_tensors(tensors: &Tensors<'_>, out_heads: Option<usize>) -> Result<()> {
     let (q, k, v) = (tensors.q.layout(), tensors.k.layout(), tensors.v.layout());
     let [batch, heads, rows, head_size] = four_axes("q", &q)?;
     let [k_batch, kv_heads, keys, _] = four_axes("k", &k)?;
@@ -98,8 +121,11 @@ fn check_main_tensors(tensors: &Tensors<'_>) -> Result<()> {
     limits::check("the number of heads", heads, limits::MAX_HEADS)?;
     limits::check("the number of query rows", batch * heads * rows, limits::MAX_ROWS)?;
 
-    expect("k", &k, &[dtype], &[k_batch, kv_heads, keys, head_size])?;
-    expect("v", &v, &[dtype], &[k_batch, kv_heads, keys, value_size])?;
+    let is_quantised = dtype != DType::F8E4M3 && k.dtype().largest_code().is_some();
+    let kv_type = if is_quantised { k.dtype() } else { dtype };
+    expect("k", &k, &[kv_type], &[k_batch, kv_heads, keys, head_size])?;
+    expect("v", &v, &[kv_type], &[k_batch, kv_heads, keys, value_size])?;
+    let heads = out_heads.unwrap_or(heads);
     let out_types: &[DType] =
         if dtype == DType::F8E4M3 { &[DType::F16, DType::BF16] } else { &[dtype] };
     expect("out", &tensors.out.layout(), out_types, &[batch, heads, rows, value_size])?;
@@ -107,7 +133,26 @@ fn check_main_tensors(tensors: &Tensors<'_>) -> Result<()> {
     lse.map_or(Ok(()), |lse| expect("lse", &lse.layout(), &[DType::F32], &[batch, heads, rows]))
 }
 
-fn four_axes(name: &'static str, layout: &Layout) -> Result<[usize; 4]> {
+fn check_storage(attention: &Attention<View<'_>>, tensors: &Tensors<'_>) -> Result<()> {
+    if attention.options.pages.is_some() && tensors.q.layout().dtype() == DType::F8E4M3 {
+        let reason = "paged keys need f32, f16 or bf16 queries; for an fp8 cache, use `kv_scales`";
+        return Err(Error::tensor("q", reason));
+    }
+    let (k, v) = (tensors.k, tensors.v);
+    let strides = |view: View<'_>| view.spread(ALL_AXES).layout().padded_strides();
+    let holds_values = |prefix: View<'_>| {
+        strides(prefix) == strides(v) && (v.layout().is_empty() || prefix.starts_with(&v))
+    };
+    if attention.options.values_in_keys
+        && !k.narrow(3, 0, v.layout().shape()[3]).is_ok_and(holds_values)
+    {
+        let reason = "v is not the first features of k's own memory, as `k.narrow(3, 0, Dv)` is";
+        return Err(Error::option("values_in_keys", reason));
+    }
+    Ok(())
+}
+
+pub(crate) fn four_axes(name: &'static str, layout: &Layout) -> Result<[usize; 4]> {
     let problem = match *layout.shape() {
         [_, 0, _, _] => "has no heads",
         [_, _, _, 0] => "has a head size of 0",
@@ -117,7 +162,7 @@ fn four_axes(name: &'static str, layout: &Layout) -> Result<[usize; 4]> {
     Err(Error::tensor(name, format!("its shape {:?} {problem}", layout.shape())))
 }
 
-pub(super) fn expect(
+pub(crate) fn expect(
     name: &'static str,
     layout: &Layout,
     dtypes: &[DType],
@@ -136,7 +181,7 @@ pub(super) fn expect(
 
 fn sinks<'a>(attention: &Attention<View<'a>>, heads: usize) -> Result<Option<View<'a>>> {
     let Some(view) = attention.bound(SlotId::Sinks) else { return Ok(None) };
-    expect("sinks", &view.layout(), &[DType::F32, DType::F16, DType::BF16], &[heads])?;
+    expect("sinks", &view.layout(), WIDE_FLOATS, &[heads])?;
     Ok(Some(view.spread(&[1])))
 }
 
@@ -154,16 +199,51 @@ fn input_scales<'a>(
     }
     let checked = |id: SlotId, view: &View<'a>, heads| {
         expect(id.name(), &view.layout(), &[DType::F32], view.layout().shape())?;
-        broadcast(id, view, &[0, 1], [sequences.len(), heads, 1, 1], [false; 4])
+        broadcast(id.name(), view, &[0, 1], [sequences.len(), heads, 1, 1], [false; 4])
     };
     let [q_id, k_id, v_id] = ids;
     Ok(Some([checked(q_id, q, q_heads)?, checked(k_id, k, kv_heads)?, checked(v_id, v, kv_heads)?]))
 }
 
+fn kv_scales<'a>(
+    attention: &Attention<View<'a>>,
+    dtype: DType,
+    k: &Layout,
+) -> Result<Option<[View<'a>; 2]>> {
+    let bound = attention.bound(SlotId::KeyScales).zip(attention.bound(SlotId::ValueScales));
+    match (bound, k.dtype() != dtype) {
+        (None, false) => Ok(None),
+        (Some((of_keys, of_values)), true) => {
+            Ok(Some([row_scales("k_scales", of_keys, k)?, row_scales("v_scales", of_values, k)?]))
+        }
+        (None, true) => {
+            let reason =
+                format!("it is {}, but must be {dtype}, or come with `kv_scales`", k.dtype());
+            Err(Error::tensor("k", reason))
+        }
+        (Some(_), false) => {
+            let reason =
+                format!("they are for fp8 or int8 keys under wider queries, but both are {dtype}");
+            Err(Error::option("kv_scales", reason))
+        }
+    }
+}
+
+/// Checks scales that broadcast to one for each row of `rows`.
+pub(crate) fn row_scales<'a>(
+    name: &'static str,
+    scales: &View<'a>,
+    rows: &Layout,
+) -> Result<View<'a>> {
+    let [batch, heads, positions, _] = rows.padded_shape();
+    expect(name, &scales.layout(), &[DType::F32], scales.layout().shape())?;
+    broadcast(name, scales, ALL_AXES, [batch, heads, positions, 1], [false; 4])
+}
+
 /// Spreads a tensor's axes to `places` among four, each of size 1, `full`, or more where it
 /// `may_exceed`.
 fn broadcast<'a>(
-    id: SlotId,
+    name: &'static str,
     view: &View<'a>,
     places: &[usize],
     full: [usize; 4],
@@ -181,7 +261,7 @@ fn broadcast<'a>(
     }
     let target: Vec<usize> = places.iter().map(|&axis| full[axis]).collect();
     let reason = format!("its shape {:?} does not broadcast to {target:?}", layout.shape());
-    Err(Error::tensor(id.name(), reason))
+    Err(Error::tensor(name, reason))
 }
 
 /// Points the loads of the score and mask programs at one list of checked tensors.
@@ -236,6 +316,9 @@ impl<'a> Binder<'_, 'a> {
         let view = self.attention.bound(slot.id).ok_or_else(unbound)?;
         let (layout, name) = (view.layout(), slot.id.name());
         let dtype = layout.dtype();
+        if dtype == DType::I8 {
+            return Err(Error::tensor(name, "it is i8, which only keys and values may be"));
+        }
         // A u8 tensor counts as booleans, so numbers in one would collapse to 0 and 1.
         let would_collapse = dtype == DType::Bool && slot.ty == Type::I32;
         if would_collapse || dtype.is_float() != (slot.ty == Type::F32) {
@@ -274,10 +357,11 @@ impl<'a> Binder<'_, 'a> {
         if ragged_queries {
             full[2] = problem.sequences().map(|sequence| sequence.q_len()).max().unwrap_or(0);
         }
-        if ragged_keys {
-            full[3] = problem.sequences().map(|sequence| sequence.kv_len()).max().unwrap_or(0);
+        let loose_keys = ragged_keys || problem.pages.is_some();
+        if loose_keys {
+            full[3] = problem.longest_keys();
         }
-        broadcast(slot.id, view, places, full, [false, false, ragged_queries, ragged_keys])
+        broadcast(name, view, places, full, [false, false, ragged_queries, loose_keys])
     }
 
     fn operands(&self) -> Result<Vec<Operand>> {

@@ -86,6 +86,8 @@ pub(crate) enum SlotId {
     QScale,
     KScale,
     VScale,
+    KeyScales,
+    ValueScales,
     User(u64),
 }
 
@@ -99,6 +101,8 @@ impl SlotId {
             Self::QScale => "q_scale",
             Self::KScale => "k_scale",
             Self::VScale => "v_scale",
+            Self::KeyScales => "k_scales",
+            Self::ValueScales => "v_scales",
             Self::User(_) => "bound to a slot",
         }
     }

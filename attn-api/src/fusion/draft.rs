@@ -131,7 +131,7 @@ impl Job {
                 DType::F32 | DType::F16 | DType::BF16 => Some(Type::F32),
                 DType::I32 | DType::I64 => Some(Type::I32),
                 DType::Bool => Some(Type::Bool),
-                DType::F8E4M3 => None,
+                DType::F8E4M3 | DType::I8 => None,
             }
         };
         let misfit = self.program.steps().iter().find(|&&step| !match step {

@@ -59,13 +59,10 @@ pub(crate) fn prepare(
     let kernels = device.kernels(variant, Pass::Forward(problem))?;
     let workers = kernels.resident_blocks;
     let min_tiles = FEWEST_SPLIT_KEYS.max(4 * tiling.rows()).div_ceil(tiling.keys());
-    let splitting =
-        hints.splits().map_or(Splitting::Balanced { items: workers, min_tiles }, Splitting::Always);
+    let splitting = Splitting::Balanced { items: workers, min_tiles }.following(hints);
     let work = Work::new(problem, variant, &Sharing { tiling, splitting, workers })?;
 
-    let sequences = || problem.sequences().take(if problem.is_uniform() { 1 } else { usize::MAX });
-    let longest_query = sequences().map(|sequence| sequence.rows()).max().unwrap_or(0);
-    let partial_rows = tiling.rows().min(longest_query * tiling.folded_heads());
+    let partial_rows = tiling.rows().min(problem.longest_query() * tiling.folded_heads());
     let partial_row_bytes = (problem.value_size().next_multiple_of(2) + 2) * size_of::<f32>();
     let refined_lists = work.partials * partial_rows * partial_row_bytes;
     let value_tiles =
@@ -87,7 +84,7 @@ pub(crate) fn prepare(
         merge: stage("merge_parts", &work.merges)?,
         persistent_blocks: is_persistent.then_some(workers.min(work.main.count) as u32),
         partial_rows: partial_rows as u32,
-        longest_keys: sequences().map(|sequence| sequence.kv_len()).max().unwrap_or(0),
+        longest_keys: problem.longest_keys(),
         lists: upload.add(&work.lists),
         counter: (is_persistent && work.main.count > workers).then(|| upload.add(&[0_u32])),
         refined_lists: refined_lists as u64,

@@ -10,7 +10,6 @@ use attn_sparse::schedule::{RowTile, Schedule, Splitting, TileRun, Tiling, WorkI
 
 use super::arguments::{Grid, Item};
 use crate::codegen::Variant;
-use crate::select::mask_varies_with;
 
 /// An entry of a tile list. See `TileCursor`.
 pub(super) type ListEntry = [u32; 2];
@@ -141,8 +140,7 @@ impl Work {
         let tiling = sharing.tiling;
         let mut schedule = Schedule::new(problem, tiling, sharing.splitting)?;
         // One head at a time keeps the least in L2.
-        schedule.balance(problem, 0);
-        schedule.finish_together(sharing.workers);
+        schedule.balance(problem, 0, sharing.workers);
         let mut work = Self {
             partials: schedule.partials(),
             most_parts: schedule.most_parts(),
@@ -204,7 +202,7 @@ struct Lister<'a> {
 
 impl<'a> Lister<'a> {
     fn new(problem: &Problem, schedule: &'a Schedule, refines: bool) -> Self {
-        let varies = |coord| mask_varies_with(problem, coord);
+        let varies = |coord| problem.mask_varies_with(coord);
         let refined_by =
             refines.then(|| (varies(Coord::Batch), varies(Coord::Head) || varies(Coord::KvHead)));
         Self { schedule, refined_by, written: HashMap::new(), refined: HashMap::new() }

@@ -5,7 +5,6 @@ mod layouts;
 mod shapes;
 
 use attn_api::backend::{BackwardProblem, Problem};
-use attn_api::ir::{Coord, Op};
 use attn_api::{Choice, DType, Error, Hints, Result};
 use attn_sparse::schedule::Tiling;
 
@@ -125,10 +124,7 @@ pub(crate) fn select(pass: Pass<'_>, hints: &Hints, target: Target) -> Result<Se
         shared_bytes: hints
             .shared_memory()
             .map_or(target.shared_bytes, |most| most.min(target.shared_bytes)),
-        longest_query: match problem.is_uniform() {
-            true => problem.q().shape()[2],
-            false => problem.sequences().map(|sequence| sequence.rows()).max().unwrap_or(0),
-        },
+        longest_query: problem.longest_query(),
     };
     let is_wanted = |family: &Family| match hints.family() {
         Some(name) => name == family.name(),
@@ -208,14 +204,12 @@ impl Request<'_> {
 
     fn selection(&self, family: Family, shape: Shape, refusals: &[String]) -> Selection {
         let problem = self.problem;
-        // Heads that share a tile also share the tiles that any one of them needs.
-        let differs_by_head =
-            self.longest_query >= shape.rows && mask_varies_with(problem, Coord::Head);
-        let folds = self.pass.backward().is_some()
-            || !differs_by_head && (family != Family::Wgmma || self.wgmma_can_fold());
-        let tiling = match folds {
-            true => Tiling::folded(shape.rows, shape.keys, problem),
-            false => Tiling::new(shape.rows, shape.keys),
+        let tiling = if self.pass.backward().is_some() {
+            Tiling::folded(shape.rows, shape.keys, problem)
+        } else if family == Family::Wgmma && !self.wgmma_can_fold() {
+            Tiling::new(shape.rows, shape.keys)
+        } else {
+            Tiling::fitted(shape.rows, shape.keys, problem, self.hints)
         };
         let reason = match self.hints.family() {
             Some(_) => "asked for by a hint".into(),
@@ -227,17 +221,4 @@ impl Request<'_> {
         let variant = Variant::new(self.pass, family, shape, layouts::is_vectorised(self.pass));
         Selection { variant, tiling, reason }
     }
-}
-
-/// Whether the mask reads a coordinate for anything but to index an axis that broadcasts.
-pub(crate) fn mask_varies_with(problem: &Problem, coord: Coord) -> bool {
-    let nodes = problem.mask().map_or(&[][..], |mask| mask.nodes());
-    let is_coord = |input: attn_api::ir::NodeId| nodes[input.index()].op() == Op::Coord(coord);
-    nodes.iter().any(|node| match node.op() {
-        Op::Load { tensor, index } => {
-            let strides = problem.tensors()[tensor].strides();
-            index.into_iter().zip(strides).any(|(input, stride)| stride != 0 && is_coord(input))
-        }
-        op => op.inputs().any(is_coord),
-    })
 }

@@ -55,11 +55,13 @@ pub struct KeySchedule {
     list_ends: Vec<usize>,
     list_tiles: Vec<u32>,
     items: Vec<KeyItem>,
+    /// Whether each query head, or each group if they are folded, has work.
+    is_working: Vec<bool>,
 }
 
 impl KeySchedule {
     /// Lists the items by sequence, then key and value head, then key tile. Every key in use is in
-    /// one item, even if no row sees it.
+    /// one item, even if no row sees it, unless its whole group of heads is inactive.
     pub fn new(problem: &Problem, tiling: Tiling) -> Result<Self> {
         check_folding(problem, tiling)?;
         let (folded, group) = (tiling.folded_heads(), problem.group_size());
@@ -70,7 +72,9 @@ impl KeySchedule {
             list_ends: vec![0],
             list_tiles: Vec::new(),
             items: Vec::new(),
+            is_working: vec![false; problem.q_heads() / folded],
         };
+        tiling.working_heads(problem).for_each(|head| schedule.is_working[head / folded] = true);
         if problem.k().shape().contains(&0) {
             return Ok(schedule);
         }
@@ -78,7 +82,7 @@ impl KeySchedule {
         let count: usize = problem.sequences().map(|sequence| key_tiles(&sequence)).sum();
         try_reserve(&mut schedule.items, count.saturating_mul(problem.kv_heads()))?;
 
-        let mut map = TileMap::new(problem, tiling)?;
+        let mut map = TileMap::new(problem, tiling, &|_| true)?;
         let by_rows = map.take_runs();
         let distinct_heads = if map.varies_by_head() { problem.q_heads() } else { 1 };
         let mut transposed = HashMap::new();
@@ -92,10 +96,11 @@ impl KeySchedule {
                 schedule.push_transposed(lists, key_tiles)?;
             }
             let list_step = if distinct_heads > 1 { key_tiles } else { 0 };
-            for kv_head in 0..problem.kv_heads() {
+            for kv_head in (0..problem.kv_heads()).filter(|&head| problem.is_kv_active(head)) {
                 for index in 0..key_tiles {
                     let first_list = first + kv_head * schedule.parts * list_step + index;
-                    let lists = (0..schedule.parts).map(|part| first_list + part * list_step);
+                    let lists =
+                        schedule.working_parts(kv_head).map(|part| first_list + part * list_step);
                     let tiles = lists.map(|list| u64::from(schedule.list_tiles[list])).sum();
                     let [sequence, kv_head, index, list_step] =
                         [sequence.index(), kv_head, index, list_step].map(|n| n as u32);
@@ -164,15 +169,19 @@ impl KeySchedule {
         &self.runs
     }
 
-    /// Each query head of an item's group, with its part of [`runs`](Self::runs) in rising order of
+    /// Each active query head of an item's group, with its part of [`runs`](Self::runs) in rising order of
     /// rows. A folded tiling has one entry, under the group's first head.
-    pub fn heads(&self, item: &KeyItem) -> impl ExactSizeIterator<Item = (usize, Range<usize>)> {
+    pub fn heads(&self, item: &KeyItem) -> impl Iterator<Item = (usize, Range<usize>)> {
         let (item, folded) = (*item, self.tiling.folded_heads());
-        (0..self.parts).map(move |part| {
+        self.working_parts(item.kv_head()).map(move |part| {
             let list = item.first_list + part * item.list_step as usize;
             let head = (item.kv_head() * self.parts + part) * folded;
             (head, self.list_ends[list]..self.list_ends[list + 1])
         })
+    }
+
+    fn working_parts(&self, kv_head: usize) -> impl Iterator<Item = usize> {
+        (0..self.parts).filter(move |part| self.is_working[kv_head * self.parts + part])
     }
 
     /// The tiles that are computed, over all items.

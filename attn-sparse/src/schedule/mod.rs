@@ -1,19 +1,23 @@
 //! Turns a problem and a tile shape into work items. Every backend schedules through here.
 
 mod by_keys;
+mod counts;
+mod splitting;
 mod tile_map;
 mod tiling;
 
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use attn_api::backend::Problem;
+use attn_api::backend::{Problem, Sequence};
 use attn_api::{Error, Result};
 
 use crate::invalid;
 pub use by_keys::{KeyItem, KeySchedule};
+pub use counts::Bounds;
+pub use splitting::Splitting;
 use tile_map::TileMap;
-pub use tiling::{Splitting, Tiling};
+pub use tiling::Tiling;
 
 /// Neighbouring key tiles that a row tile sees, or in a [`KeySchedule`] the reverse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,37 +120,53 @@ impl Merge {
     }
 }
 
-/// The work of one problem. Each output row belongs to exactly one unsplit item or one merge.
+/// The work of one problem. Each output row of an active head belongs to exactly one unsplit item
+/// or one merge. Those of inactive heads are left to the backend.
 #[derive(Clone, Debug)]
 pub struct Schedule {
     tiling: Tiling,
     runs: Vec<TileRun>,
     items: Vec<WorkItem>,
     merges: Vec<Merge>,
+    /// Whether the splitting has already put the items in their best order.
+    is_ordered: bool,
 }
 
 impl Schedule {
-    /// Lists the items by sequence, then head, then row tile.
+    /// Lists the items by sequence, then head, then row tile, unless the splitting is
+    /// [`Even`](Splitting::Even).
     pub fn new(problem: &Problem, tiling: Tiling, splitting: Splitting) -> Result<Self> {
+        Self::of_sequences(problem, tiling, splitting, |_| true)
+    }
+
+    /// [`new`](Self::new) for some of the sequences, so that another kernel can take the rest.
+    pub fn of_sequences(
+        problem: &Problem,
+        tiling: Tiling,
+        splitting: Splitting,
+        wanted: impl Fn(&Sequence) -> bool,
+    ) -> Result<Self> {
         check_folding(problem, tiling)?;
-        let folded = tiling.folded_heads();
+        let (runs, items, merges) = (Vec::new(), Vec::new(), Vec::new());
+        let mut schedule = Self { tiling, runs, items, merges, is_ordered: false };
         if problem.q().shape().contains(&0) {
-            return Ok(Self { tiling, runs: Vec::new(), items: Vec::new(), merges: Vec::new() });
+            return Ok(schedule);
         }
-        let mut map = TileMap::new(problem, tiling)?;
-        let mut schedule =
-            Self { tiling, runs: map.take_runs(), items: Vec::new(), merges: Vec::new() };
+        let mut map = TileMap::new(problem, tiling, &wanted)?;
+        schedule.runs = map.take_runs();
         let mut tiles_before = vec![0];
         for run in &schedule.runs {
             let sum = tiles_before[tiles_before.len() - 1] + run.tiles().len() as u64;
             try_push(&mut tiles_before, sum)?;
         }
 
-        let row_tiles: usize =
-            problem.sequences().map(|sequence| tiling.row_tiles(&sequence)).sum();
-        try_reserve(&mut schedule.items, row_tiles * (problem.q_heads() / folded))?;
-        for sequence in problem.sequences().filter(|sequence| sequence.rows() > 0) {
-            for head in (0..problem.q_heads()).step_by(tiling.folded_heads()) {
+        let heads: Vec<usize> = tiling.working_heads(problem).collect();
+        let sequences =
+            problem.sequences().filter(|sequence| sequence.rows() > 0 && wanted(sequence));
+        let row_tiles: usize = sequences.clone().map(|sequence| tiling.row_tiles(&sequence)).sum();
+        try_reserve(&mut schedule.items, row_tiles * heads.len())?;
+        for sequence in sequences {
+            for &head in &heads {
                 for index in 0..tiling.row_tiles(&sequence) {
                     let runs = map.list(tiling, &sequence, head, index);
                     let tiles = (tiles_before[runs.end] - tiles_before[runs.start]) as u32;
@@ -157,50 +177,29 @@ impl Schedule {
             }
         }
 
-        let total = schedule.tiles();
-        let parts = |item: &WorkItem| splitting.parts(item.tiles(), total);
-        if schedule.items.iter().any(|item| parts(item) > 1) {
-            for item in std::mem::take(&mut schedule.items) {
-                match parts(&item) {
-                    1 => try_push(&mut schedule.items, item)?,
-                    parts => schedule.push_split(&item, parts)?,
-                }
-            }
-        }
+        schedule.split(splitting)?;
         Ok(schedule)
     }
 
-    fn push_split(&mut self, whole: &WorkItem, parts: usize) -> Result<()> {
-        let first_slot = self.partials();
-        let (mut next_run, mut rest) = (whole.runs.start, TileRun::new(0..0, false));
-        for part in 0..parts {
-            let edge = |part: usize| (u64::from(whole.tiles) * part as u64 / parts as u64) as u32;
-            let tiles = edge(part + 1) - edge(part);
-            let (first_run, mut wanted) = (self.runs.len(), tiles);
-            while wanted > 0 {
-                if rest.start == rest.end {
-                    rest = self.runs[next_run];
-                    next_run += 1;
-                }
-                let taken = wanted.min(rest.end - rest.start);
-                try_push(&mut self.runs, TileRun { end: rest.start + taken, ..rest })?;
-                rest.start += taken;
-                wanted -= taken;
-            }
-            let (runs, partial) = (first_run..self.runs.len(), Some((first_slot + part) as u32));
-            try_push(&mut self.items, WorkItem { row_tile: whole.row_tile, runs, tiles, partial })?;
+    /// Orders the items so that workers who take them in turn finish together: longest first,
+    /// inside groups of heads whose keys and values fit in `cache_bytes`. With more than one of
+    /// `workers`, the end of the list leaves its groups where that keeps them all busy.
+    ///
+    /// It keeps an order that [`Splitting::Even`] made.
+    pub fn balance(&mut self, problem: &Problem, cache_bytes: usize, workers: usize) {
+        if self.is_ordered {
+            return;
         }
-        let partials = first_slot..first_slot + parts;
-        try_push(&mut self.merges, Merge { row_tile: whole.row_tile, partials })
+        self.group_by_keys(problem, cache_bytes);
+        if workers > 1 {
+            self.finish_together(workers);
+        }
     }
 
-    /// Orders the items so that workers who take them in turn finish together: longest first,
-    /// inside groups of heads whose keys and values fit in `cache_bytes`.
-    pub fn balance(&mut self, problem: &Problem, cache_bytes: usize) {
-        let key_bytes = problem
-            .head_size()
-            .saturating_add(problem.value_size())
-            .saturating_mul(problem.dtype().size());
+    fn group_by_keys(&mut self, problem: &Problem, cache_bytes: usize) {
+        let own_values = if problem.values_in_keys() { 0 } else { problem.value_size() };
+        let features = problem.head_size().saturating_add(own_values);
+        let key_bytes = features.saturating_mul(problem.k().dtype().size());
         let kv_head = |item: &WorkItem| {
             (item.row_tile.sequence(), item.row_tile.head() / problem.group_size())
         };
@@ -232,7 +231,7 @@ impl Schedule {
 
     /// Reorders the end of the list, longest first, from the first item that this many workers
     /// would still be busy with when the others run out.
-    pub fn finish_together(&mut self, workers: usize) {
+    fn finish_together(&mut self, workers: usize) {
         let mut left = self.tiles();
         let late = self.items.iter().position(|item| {
             left -= u64::from(item.tiles);

@@ -24,7 +24,11 @@ pub(super) struct TileMap {
 }
 
 impl TileMap {
-    pub(super) fn new(problem: &Problem, tiling: Tiling) -> Result<Self> {
+    pub(super) fn new(
+        problem: &Problem,
+        tiling: Tiling,
+        wanted: &dyn Fn(&Sequence) -> bool,
+    ) -> Result<Self> {
         let reads = |coord| problem.mask().is_some_and(|mask| mask.reads(coord));
         // Tensors are opaque here, so the coordinates that only index them change nothing.
         let steers = |coord| reads(coord) && steers_classification(problem, coord);
@@ -42,7 +46,8 @@ impl TileMap {
                 break;
             }
             try_push(&mut map.first_lists, map.list_ends.len() - 1)?;
-            if sequence.rows() == 0 {
+            // Where sequences may share lists, the first one is needed whoever wants it.
+            if sequence.rows() == 0 || varies_by_sequence && !wanted(&sequence) {
                 continue;
             }
             for head in (0..problem.q_heads()).step_by(heads_per_list) {

@@ -1,7 +1,8 @@
 use std::ops::Range;
 
+use attn_api::Hints;
 use attn_api::backend::{Problem, Sequence};
-use attn_api::limits::MAX_SPLITS;
+use attn_api::ir::Coord;
 
 /// The shape of a backend's tiles.
 ///
@@ -23,6 +24,28 @@ impl Tiling {
     /// Tiles whose rows run over all the query heads of a group.
     pub fn folded(rows: usize, keys: usize, problem: &Problem) -> Self {
         Self { folded_heads: problem.group_size(), ..Self::new(rows, keys) }
+    }
+
+    /// Folded tiles, unless the heads of a group differ in their masks or in being active, and one
+    /// head's queries can fill a tile: a folded tile does the work that any of its heads needs.
+    pub fn fitted(rows: usize, keys: usize, problem: &Problem, hints: &Hints) -> Self {
+        let mut groups = problem.active_heads().unwrap_or_default().chunks(problem.group_size());
+        let heads_differ = problem.mask_varies_with(Coord::Head)
+            || groups.any(|group| group.contains(&true) && group.contains(&false));
+        let longest = hints.capacity().map_or(problem.longest_query(), |most| most.queries());
+        if heads_differ && (longest >= rows || hints.is_batch_invariant()) {
+            Self::new(rows, keys)
+        } else {
+            Self::folded(rows, keys, problem)
+        }
+    }
+
+    /// The first head of each tile's heads, where any of them is active.
+    pub(super) fn working_heads(self, problem: &Problem) -> impl Iterator<Item = usize> {
+        let works = move |&first: &usize| {
+            (first..first + self.folded_heads).any(|head| problem.is_active(head))
+        };
+        (0..problem.q_heads()).step_by(self.folded_heads).filter(works)
     }
 
     /// Folded rows in a tile.
@@ -72,34 +95,5 @@ impl Tiling {
         let keys =
             band.keys(sequence, queries.start).start..band.keys(sequence, queries.end - 1).end;
         if keys.is_empty() { 0..0 } else { keys.start / self.keys..keys.end.div_ceil(self.keys) }
-    }
-}
-
-/// When a row tile's keys are cut into parts that run apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Splitting {
-    /// Into this many parts, or one for each key tile if those are fewer.
-    Always(usize),
-    /// Only row tiles that hold more than their share of the work.
-    Balanced {
-        /// The number of equal items that would keep the device busy.
-        items: usize,
-        /// The fewest key tiles worth an item of their own.
-        min_tiles: usize,
-    },
-}
-
-impl Splitting {
-    /// The parts for a row tile with `tiles` key tiles, in a problem with `total` of them.
-    pub fn parts(&self, tiles: usize, total: u64) -> usize {
-        let parts = match *self {
-            Self::Always(parts) => parts.min(tiles),
-            Self::Balanced { items, min_tiles } => {
-                let share = tiles as u128 * items as u128 / u128::from(total.max(1));
-                share.min((tiles / min_tiles.max(1)) as u128) as usize
-            }
-        };
-        parts.clamp(1, MAX_SPLITS)
     }
 }

@@ -37,7 +37,7 @@ fn check_against_every_score(
     let fold = tiling.folded_heads();
     for sequence in problem.sequences() {
         let b = sequence.index();
-        for head in 0..problem.q_heads() {
+        for head in (0..problem.q_heads()).filter(|&head| problem.is_active(head)) {
             for row in 0..sequence.q_len() {
                 let row_tile = (row * fold + head % fold) / tiling.rows();
                 for key in problem.band().keys(&sequence, row) {
@@ -70,6 +70,7 @@ fn key_tiles_list_the_rows_that_see_them() {
             let tiles = sequence.kv_len().div_ceil(keys);
             (0..problem.kv_heads() * tiles).map(move |n| [sequence.index(), n / tiles, n % tiles])
         });
+        let every_key_tile = every_key_tile.filter(|at| problem.is_kv_active(at[1]));
         let items = schedule.items().iter();
         assert!(
             items.map(|item| [item.sequence(), item.kv_head(), item.index()]).eq(every_key_tile)

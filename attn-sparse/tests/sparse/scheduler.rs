@@ -1,9 +1,9 @@
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use attn_api::backend::Problem;
 use attn_api::expr::{Bool, Coords, Slot};
 use attn_api::limits::{MAX_HEADS, MAX_SEQUENCES, MAX_SPLITS};
-use attn_api::{Attention, Coverage, Region, SparseMask, View};
+use attn_api::{Attention, Capacity, Coverage, Hints, Region, SparseMask, View};
 use attn_sparse::schedule::{RowTile, Schedule, Splitting, Tiling};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -42,14 +42,19 @@ pub fn random_problem(rng: &mut SmallRng) -> Problem {
     if rng.random_bool(0.7) {
         attention = attention.mask(RandomMask(rng.random()));
     }
+    if rng.random_bool(0.3) {
+        attention =
+            attention.active_heads(&(0..shape[1]).map(|_| rng.random()).collect::<Vec<_>>());
+    }
     problem(&attention, shape).unwrap()
 }
 
-/// The sequence, head and row of each row of a tile.
+/// The sequence, head and row of each row of a tile, where the head is active.
 fn rows_of(problem: &Problem, tiling: Tiling, tile: RowTile) -> impl Iterator<Item = [usize; 3]> {
     let fold = tiling.folded_heads();
     let rows = tiling.folded_rows(&problem.sequence(tile.sequence()), tile.index());
     rows.map(move |row| [tile.sequence(), tile.head() + row % fold, row / fold])
+        .filter(|&[_, head, _]| problem.is_active(head))
 }
 
 /// The keys that a kernel would give to each row, with their slots for partial results.
@@ -88,7 +93,7 @@ fn check(problem: &Problem, schedule: &Schedule) {
     written.sort_unstable();
     let every_row = problem.sequences().flat_map(|sequence| {
         let rows = move |head| (0..sequence.rows()).map(move |row| [sequence.index(), head, row]);
-        (0..problem.q_heads()).flat_map(rows)
+        (0..problem.q_heads()).filter(|&head| problem.is_active(head)).flat_map(rows)
     });
     assert_eq!(written, every_row.collect::<Vec<_>>());
 
@@ -99,6 +104,21 @@ fn check(problem: &Problem, schedule: &Schedule) {
         schedule.merges().iter().flat_map(|m| m.partials().map(|slot| (slot, m.row_tile())));
     assert_eq!(parts, merged.collect::<Vec<_>>());
     assert_eq!(parts.len(), schedule.partials());
+
+    let (mut scores, mut keys_read, size) = (0, HashSet::new(), schedule.tiling().keys());
+    for item in schedule.items() {
+        let tile = item.row_tile();
+        let (sequence, group) = (problem.sequence(tile.sequence()), problem.group_size());
+        let tiles = schedule.runs()[item.runs()].iter().flat_map(|run| run.tiles());
+        let keys = tiles.flat_map(|tile| tile * size..sequence.kv_len().min((tile + 1) * size));
+        let rows = rows_of(problem, schedule.tiling(), tile).filter(|at| at[2] < sequence.q_len());
+        scores += rows.count() * keys.clone().count();
+        keys_read.extend(keys.map(|key| (tile.sequence(), tile.head() / group, key)));
+        let heads = tile.head()..tile.head() + schedule.tiling().folded_heads();
+        assert!(heads.into_iter().any(|head| problem.is_active(head)));
+    }
+    assert_eq!(schedule.scores(problem), scores as u64);
+    assert_eq!(schedule.keys_read(problem), keys_read.len() as u64);
 
     let mut seen = replay(problem, schedule);
     for at @ [b, head, row] in written {
@@ -121,16 +141,31 @@ fn every_kept_score_is_in_exactly_one_item() {
         } else {
             Tiling::new(rows, keys)
         };
-        let balanced = Splitting::Balanced {
-            items: rng.random_range(0..300),
-            min_tiles: rng.random_range(0..3),
+        let (items, min_tiles) = (rng.random_range(0..300), rng.random_range(0..3));
+        let splitting = match rng.random_range(0..5) {
+            0 => WHOLE,
+            1 => Splitting::Always(rng.random_range(0..9)),
+            2 => Splitting::Balanced { items, min_tiles },
+            3 => Splitting::PerSequence { items, min_tiles },
+            _ => Splitting::Even { workers: items / 4, min_tiles },
         };
-        let splitting = [WHOLE, Splitting::Always(rng.random_range(0..9)), balanced]
-            [rng.random_range(0..3_usize)];
         let mut schedule = Schedule::new(&problem, tiling, splitting).unwrap();
         if rng.random() {
-            schedule.balance(&problem, rng.random_range(0..4000));
+            schedule.balance(&problem, rng.random_range(0..4000), rng.random_range(1..9));
         }
+        let capacity = Capacity::new(
+            problem.sequences().len(),
+            problem.longest_query(),
+            problem.longest_keys(),
+        );
+        let bounds = Schedule::bounds(&problem, tiling, splitting, capacity);
+        assert!(
+            schedule.items().len() <= bounds.items() && schedule.merges().len() <= bounds.merges()
+        );
+        assert!(
+            schedule.partials() <= bounds.partials()
+                && schedule.most_parts() <= bounds.most_parts()
+        );
         split += usize::from(schedule.most_parts() > 1);
         check(&problem, &schedule);
     }
@@ -172,13 +207,108 @@ fn balanced_workers_finish_together() {
         workers.into_iter().max().unwrap()
     };
     let (unordered, ideal) = (finish(&schedule), schedule.tiles() as usize / 16);
-    schedule.balance(&problem, usize::MAX);
+    schedule.balance(&problem, usize::MAX, 1);
     assert_eq!(finish(&schedule), ideal);
     assert!(unordered > ideal);
 
     schedule = Schedule::new(&problem, Tiling::new(128, 128), WHOLE).unwrap();
-    schedule.balance(&problem, 2 * 4096 * 8 * 4);
+    schedule.balance(&problem, 2 * 4096 * 8 * 4, 1);
     assert!(schedule.items().iter().map(|item| item.row_tile().head() / 2).is_sorted());
+
+    let short = crate::support::problem(&Options::new().causal(), [1, 4, 4, 1024, 1024]).unwrap();
+    let [by_heads, with_workers] = [1, 16].map(|workers| {
+        schedule = Schedule::new(&short, Tiling::new(128, 128), WHOLE).unwrap();
+        schedule.balance(&short, 0, workers);
+        finish(&schedule)
+    });
+    assert!(
+        with_workers < by_heads && with_workers <= 4 * 36 / 16 + 1,
+        "{with_workers} {by_heads}"
+    );
+}
+
+#[test]
+fn uneven_decode_batches_keep_every_worker_busy() {
+    let mut rng = SmallRng::seed_from_u64(2);
+    for case in 0..48 {
+        let (workers, kv_heads) = ([132, 264, 528][case % 3], [1, 8][case / 3 % 2]);
+        let lens: Vec<usize> = (0..64)
+            .map(|index| match case / 6 % 4 {
+                0 => rng.random_range(100..32768),
+                1 => (100.0 * 327.0_f64.powf(rng.random())) as usize,
+                2 => {
+                    if index < 16 {
+                        32768
+                    } else {
+                        100
+                    }
+                }
+                _ => 6400,
+            })
+            .collect();
+        let problem =
+            problem(&Options::new().kv_lens(&lens), [64, 32, kv_heads, 1, 32768]).unwrap();
+        let splitting = Splitting::Even { workers, min_tiles: 2 };
+        let mut schedule =
+            Schedule::new(&problem, Tiling::folded(32, 64, &problem), splitting).unwrap();
+        schedule.balance(&problem, 0, workers);
+        let mut busy = vec![0; workers];
+        schedule
+            .items()
+            .iter()
+            .for_each(|item| *busy.iter_mut().min().unwrap() += item.tiles() + 1);
+        let ideal = (schedule.tiles() as usize + 64 * kv_heads) / workers;
+        let longest = busy.into_iter().max().unwrap();
+        assert!(longest <= ideal + ideal / 12 + 6, "case {case}: {longest} against {ideal}");
+    }
+}
+
+#[test]
+fn under_batch_invariance_a_sequence_is_split_as_if_alone() {
+    let hints = Hints::new().with_batch_invariance();
+    let parts_of_first = |lens: &[usize], hints: &Hints| {
+        let problem = problem(&Options::new().kv_lens(lens), [lens.len(), 4, 2, 1, 9000]).unwrap();
+        let splitting = Splitting::Even { workers: 16, min_tiles: 2 }.following(hints);
+        let schedule =
+            Schedule::new(&problem, Tiling::fitted(8, 64, &problem, hints), splitting).unwrap();
+        let own = schedule.items().iter().filter(|item| item.row_tile().sequence() == 0);
+        own.map(|item| item.tiles()).collect::<Vec<_>>()
+    };
+    let alone = parts_of_first(&[3000], &hints);
+    assert_eq!((alone.len(), &alone), (16, &parts_of_first(&[3000, 9000, 9000, 5], &hints)));
+    assert_ne!(alone, parts_of_first(&[3000, 9000, 9000, 5], &Hints::new()));
+}
+
+#[test]
+fn heads_are_folded_unless_that_wastes_work() {
+    let folds = |attention: Options, queries, hints: Hints| {
+        let problem = problem(&attention, [1, 4, 2, queries, 64]).unwrap();
+        Tiling::fitted(8, 8, &problem, &hints).folded_heads() == 2
+    };
+    assert!(folds(Options::new().active_heads(&[true, true, false, false]), 64, Hints::new()));
+    for differing in
+        [Options::new().active_heads(&[true, false, true, true]), Options::new().mask(Diagonal)]
+    {
+        assert!(folds(differing.clone(), 7, Hints::new()));
+        assert!(!folds(differing.clone(), 8, Hints::new()));
+        assert!(!folds(differing.clone(), 1, Hints::new().with_batch_invariance()));
+        assert!(!folds(differing, 1, Hints::new().with_capacity(Capacity::new(1, 8, 64))));
+    }
+}
+
+#[test]
+fn a_batch_can_be_scheduled_in_two_halves() {
+    let mut rng = SmallRng::seed_from_u64(3);
+    for _ in 0..100 {
+        let (problem, tiling) = (random_problem(&mut rng), Tiling::new(4, 4));
+        let [even, odd] = [0, 1].map(|half| {
+            Schedule::of_sequences(&problem, tiling, WHOLE, |one| one.index() % 2 == half).unwrap()
+        });
+        let mut both = replay(&problem, &even);
+        assert!(both.keys().all(|at| at[0] % 2 == 0));
+        both.extend(replay(&problem, &odd));
+        assert_eq!(both, replay(&problem, &Schedule::new(&problem, tiling, WHOLE).unwrap()));
+    }
 }
 
 /// Reads a `[B]` tensor, and knows that only its second entry is true.

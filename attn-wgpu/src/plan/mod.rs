@@ -5,14 +5,13 @@ mod launch;
 mod windows;
 
 use attn_api::backend::{Prepared, Problem};
-use attn_api::ir::Coord;
 use attn_api::limits::MAX_SPLITS;
-use attn_api::{Choice, Error, Result};
+use attn_api::{Choice, Error, Hints, Result};
 use attn_sparse::schedule::{Schedule, Splitting, Tiling};
 
 use crate::capabilities::Capabilities;
 use crate::context::saturate;
-use crate::shape::{self, Loop, Shape};
+use crate::shape::{Loop, Shape};
 use crate::source::FIXED_BINDINGS;
 use crate::{WgpuBackend, unsupported, unusable_hint};
 use dispatches::{Bounds, Dispatch, Record};
@@ -45,15 +44,15 @@ pub(crate) fn prepare(
     backend: &WgpuBackend,
     problem: &Problem,
     shape: &Shape,
-    splits: Option<usize>,
+    hints: &Hints,
 ) -> Result<Prepared> {
     let is_bound = bound_tensors(&backend.context.capabilities, problem);
-    let fitted = fit(backend, problem, shape, splits, &is_bound)?;
+    let fitted = fit(backend, problem, shape, hints, &is_bound)?;
     let workspace = fitted.tensors[PARTIALS].as_ref().map_or(0, |slots| slots.whole().bytes());
     let tiling = fitted.schedule.tiling();
     let choice = Choice::new(shape.family, shape.reason())
         .with_tile(tiling.rows(), tiling.keys())
-        .with_splits(splits.unwrap_or(fitted.schedule.most_parts()))
+        .with_splits(hints.splits().unwrap_or(fitted.schedule.most_parts()))
         .with_shared_memory(shape.shared_memory);
     let launch = Launch::new(&backend.context, problem, shape, fitted, is_bound)?;
     Ok(Prepared::new(problem, choice, launch).with_workspace(saturate(workspace)))
@@ -75,7 +74,7 @@ fn fit(
     backend: &WgpuBackend,
     problem: &Problem,
     shape: &Shape,
-    splits: Option<usize>,
+    hints: &Hints,
     is_bound: &[bool],
 ) -> Result<Fitted> {
     let device = &backend.context.capabilities;
@@ -87,8 +86,9 @@ fn fit(
     {
         return Err(unbindable(tensor.name, device));
     }
-    let (mut rows, mut keys, mut folds) = (shape.rows, shape.keys, folds_heads(problem, shape));
-    let mut splitting = splits.map_or_else(|| balanced(device, shape), Splitting::Always);
+    let (mut rows, mut keys) = (shape.rows, shape.keys);
+    let mut folds = Tiling::fitted(rows, keys, problem, hints).folded_heads() > 1;
+    let mut splitting = balanced(device, shape).following(hints);
     loop {
         let tiling =
             if folds { Tiling::folded(rows, keys, problem) } else { Tiling::new(rows, keys) };
@@ -97,7 +97,7 @@ fn fit(
         let is_large = |tensor: &Addressed| tensor.whole().bytes() > bounds.window_bytes;
         // Sorting by length would scatter neighbouring items over a large tensor's windows.
         if !tensors.iter().flatten().any(is_large) {
-            schedule.balance(problem, CACHE_BYTES);
+            schedule.balance(problem, CACHE_BYTES, 1);
         }
         let slots = tensors[PARTIALS].as_ref().map_or(0, |slots| slots.shape[0]);
         let by_part = tensors[KEYS..=VALUES].iter().flatten().any(is_large);
@@ -116,7 +116,7 @@ fn fit(
             folds = false;
         } else if by_rows && rows > 1 {
             rows /= 2;
-        } else if (by_keys || index > PARTIALS) && can_split && splits.is_none() {
+        } else if (by_keys || index > PARTIALS) && can_split && hints.splits().is_none() {
             splitting = Splitting::Always(2 * parts);
         } else if (by_keys || index > PARTIALS) && can_split {
             let reason = format!(
@@ -136,12 +136,6 @@ fn unbindable(name: &str, device: &Capabilities) -> Error {
     unsupported(format!(
         "a tensor `{name}` whose every tile spans over the {limit} bytes of a binding"
     ))
-}
-
-/// Folding reads a group's keys once, but a tile then covers the union of its heads' masks.
-fn folds_heads(problem: &Problem, shape: &Shape) -> bool {
-    let varies = problem.mask().is_some_and(|mask| mask.reads(Coord::Head));
-    !varies || shape::longest_queries(problem) < shape.rows
 }
 
 fn balanced(device: &Capabilities, shape: &Shape) -> Splitting {
@@ -179,7 +173,7 @@ fn addressed(
     bounds: Bounds,
 ) -> Vec<Option<Addressed>> {
     let tiling = schedule.tiling();
-    let rows = tiling.rows().min(shape::longest_queries(problem) * tiling.folded_heads());
+    let rows = tiling.rows().min(problem.longest_query() * tiling.folded_heads());
     let partials = |slots| Addressed::partials(slots, rows, problem.value_size());
     let room = WORKSPACE_BYTES.min(bounds.window_bytes).min(bounds.buffer_bytes);
     let batch = saturate(room / partials(1).whole().bytes().max(1));

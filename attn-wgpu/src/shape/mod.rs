@@ -70,7 +70,7 @@ impl Demand {
             dtype: problem.dtype(),
             head_size: problem.head_size(),
             value_size: problem.value_size(),
-            rows: longest_queries(problem) * problem.group_size(),
+            rows: problem.longest_query() * problem.group_size(),
         }
     }
 
@@ -78,11 +78,6 @@ impl Demand {
     fn widest_piece(&self) -> usize {
         if self.dtype == DType::F32 { 4 } else { 8 }
     }
-}
-
-pub(crate) fn longest_queries(problem: &Problem) -> usize {
-    let distinct = if problem.is_uniform() { 1 } else { usize::MAX };
-    problem.sequences().take(distinct).map(|sequence| sequence.rows()).max().unwrap_or(0)
 }
 
 pub(crate) fn families(device: &Capabilities) -> Vec<&'static str> {

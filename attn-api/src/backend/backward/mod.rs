@@ -46,6 +46,8 @@ pub const LARGE_LSE: f32 = 256.0;
 ///   one recomputes the row's scores and takes `c = ln(sum(exp(s[j] - lse)))`, with the sink as one
 ///   more score. Then `p[j] = exp((s[j] - lse) - c)`, and likewise for the sink. That pass keeps a
 ///   running maximum, since a recomputed score may round to above the saved LSE.
+/// - **Inactive heads.** They add nothing anywhere, whatever their inputs hold. Their `dq` and
+///   `d_sink` are 0, as are `dk` and `dv` of a group with no active head.
 /// - **Every element** of every output is written, [unused keys](Self::unused_keys) included.
 #[derive(Clone, Debug)]
 pub struct BackwardProblem(Problem);

@@ -24,6 +24,12 @@ impl<'a> Call<'a> {
         let Gradients { inputs, out, lse, d_out, d_lse, d_inputs, d_bound, workspace } = gradients;
         let [q, k, v] = inputs;
         refuse_fp8("q", &q)?;
+        if attention.options.pages.is_some() {
+            return Err(Error::option("paged", "paged keys have no backward pass"));
+        }
+        if k.layout().dtype().largest_code().is_some() {
+            return Err(Error::tensor("k", "quantised keys have no backward pass"));
+        }
         // Saved results are inputs, which may overlap themselves as no output may.
         let stand_in = |view: View<'_>| {
             ViewMut::placeholder(Layout::new(view.layout().dtype(), view.layout().shape())?)
