@@ -33,6 +33,7 @@ pub(crate) struct Options {
     pub(crate) window_left: Option<i64>,
     pub(crate) window_right: Option<i64>,
     pub(crate) masks: Vec<Arc<dyn SparseMask>>,
+    pub(crate) block_size: Option<[usize; 2]>,
     pub(crate) dropout: Option<(f32, u64)>,
     pub(crate) q_lens: Option<Arc<[usize]>>,
     pub(crate) kv_lens: Option<Arc<[usize]>>,
@@ -259,7 +260,7 @@ impl<T: Clone> Attention<T> {
         self.with(slot.id, tensor)
     }
 
-    fn with(mut self, id: SlotId, tensor: impl Borrow<T>) -> Self {
+    pub(crate) fn with(mut self, id: SlotId, tensor: impl Borrow<T>) -> Self {
         self.tensors.retain(|(bound, _)| *bound != id);
         self.tensors.push((id, tensor.borrow().clone()));
         self

@@ -21,6 +21,7 @@
 //! ```
 
 mod backend;
+mod block_mask;
 mod element;
 mod interpret;
 mod kernel;

@@ -5,6 +5,7 @@ use attn_api::{Error, Hints, Result};
 use attn_sparse::schedule::{Schedule, Splitting, Tiling};
 
 use crate::backend::unusable_hint;
+use crate::block_mask;
 use crate::interpret::Compiled;
 use crate::kernel::{self, FEW_ROWS};
 
@@ -47,7 +48,7 @@ impl Plan {
         let (items, min_keys) = if rows <= FEW_ROWS { (ITEMS / 2, 512) } else { (ITEMS, 1024) };
         let balanced = Splitting::Balanced { items, min_tiles: min_keys / tiling.keys() };
         let splitting = balanced.following(hints);
-        let mut schedule = Schedule::new(problem, tiling, splitting)?;
+        let mut schedule = Schedule::new(&problem.with_blocks_kept(), tiling, splitting)?;
         schedule.balance(problem, SHARED_CACHE_BYTES, 1);
 
         // Reading a key costs about as much as multiplying it by eight rows.
@@ -71,7 +72,7 @@ fn tiling(problem: &Problem, hints: &Hints, keys: usize) -> Result<Tiling> {
         }
         Some(tile) => tile,
         None => {
-            let (tile_rows, tile_keys) = cache_sized_tile(problem);
+            let (tile_rows, tile_keys) = block_mask::tile(problem, cache_sized_tile(problem));
             // Splits are whole tiles, so there must be enough of them.
             let most_keys = hints.splits().filter(|&splits| splits > 1).map(|splits| keys / splits);
             (tile_rows, most_keys.map_or(tile_keys, |most| most.clamp(1, tile_keys)))

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Band, Problem};
+use super::{Band, BlockMask, Problem};
 use crate::expr::{Bool, F32, Handle, Slot, SlotId, Trace};
 use crate::ir::Program;
 use crate::{Attention, Error, Result};
@@ -67,7 +67,10 @@ fn check_score_options<T>(attention: &Attention<T>, heads: usize) -> Result<()> 
     }
 }
 
-pub(super) fn mask<T>(attention: &Attention<T>) -> Result<(Band, Option<Program>)> {
+pub(super) fn mask<T>(
+    attention: &Attention<T>,
+    blocks: Option<BlockMask>,
+) -> Result<(Band, Option<Program>)> {
     let options = &attention.options;
     let mut band = Band::OPEN;
     if options.causal {
@@ -82,13 +85,14 @@ pub(super) fn mask<T>(attention: &Attention<T>) -> Result<(Band, Option<Program>
 
     let slot = |id| attention.bound(id).map(|_| Slot::<bool>::with_id(id));
     let (dense, padding) = (slot(SlotId::Mask), slot(SlotId::KeyPadding));
-    if options.masks.is_empty() && dense.is_none() && padding.is_none() {
+    if options.masks.is_empty() && dense.is_none() && padding.is_none() && blocks.is_none() {
         return Ok((band, None));
     }
     let program = Trace::record(|at| {
         let parts = options.masks.iter().map(|mask| at.kept_by(mask));
         let parts = parts.chain(dense.map(|slot| slot.for_score(at)));
         let parts = parts.chain(padding.map(|slot| slot.for_key(at)));
+        let parts = parts.chain(blocks.map(|blocks| blocks.keep(at)));
         parts.reduce(|a: Bool<'_>, b| a & b).expect("there is at least one mask").id()
     });
     program.check_size()?;

@@ -10,6 +10,7 @@
 
 mod backward;
 mod band;
+mod block_mask;
 mod call;
 mod contract;
 mod dropout;
@@ -24,6 +25,7 @@ pub(crate) mod validate;
 
 pub use backward::{BackwardCall, BackwardProblem, LARGE_LSE, LoadGradient};
 pub use band::Band;
+pub use block_mask::BlockMask;
 pub use call::Call;
 pub use contract::{AttentionBackend, BackwardKernel, Kernel, Prepared, Update};
 pub use dropout::Dropout;

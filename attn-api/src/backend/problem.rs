@@ -94,6 +94,7 @@ pub struct Problem {
     pub(super) band: Band,
     pub(super) score: Option<Program>,
     pub(super) mask: Option<Program>,
+    pub(super) block_mask: Option<super::BlockMask>,
     pub(super) dropout: Option<Dropout>,
     pub(super) backward: Option<Arc<Backward>>,
 }

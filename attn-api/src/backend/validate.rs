@@ -72,17 +72,20 @@ impl<'a> Call<'a> {
             band: Band::OPEN,
             score: None,
             mask: None,
+            block_mask: None,
             dropout: Dropout::new(rate, seed)?,
             backward: None,
         };
         let (scale, score) = lower::score(attention, &problem)?;
-        let (band, mask) = lower::mask(attention)?;
+        let blocks = super::BlockMask::new(attention, &problem)?;
+        let (band, mask) = lower::mask(attention, blocks)?;
         (problem.scale, problem.band) = (scale, band);
 
         let mut binder = Binder { attention, used: Vec::new(), views: Vec::new() };
         problem.score = score.map(|program| binder.bind(program, &problem)).transpose()?;
         problem.mask = mask.map(|program| binder.bind(program, &problem)).transpose()?;
         problem.tensors = binder.operands()?;
+        problem.block_mask = blocks.and_then(|mask| mask.among(binder.views.iter().map(|v| v.0)));
         attention.options.masks.iter().try_for_each(|mask| mask.check(&problem))?;
 
         let (workspace, backward, input_scales) = (tensors.workspace, None, scales);

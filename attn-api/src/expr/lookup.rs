@@ -81,6 +81,7 @@ pub struct Slot<T> {
 pub(crate) enum SlotId {
     Bias,
     Mask,
+    BlockMask,
     KeyPadding,
     Sinks,
     QScale,
@@ -96,6 +97,7 @@ impl SlotId {
         match self {
             Self::Bias => "bias",
             Self::Mask => "mask",
+            Self::BlockMask => "block_mask",
             Self::KeyPadding => "key_padding",
             Self::Sinks => "sinks",
             Self::QScale => "q_scale",

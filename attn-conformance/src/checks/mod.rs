@@ -5,6 +5,7 @@
 //! the types.
 
 mod backward;
+mod block_masks;
 pub(crate) mod build;
 mod dropout;
 mod expressions;
@@ -155,6 +156,7 @@ pub(crate) fn all() -> Vec<Check> {
         options::add,
         expressions::add,
         library::add,
+        block_masks::add,
         backward::add,
         dropout::add,
     ];

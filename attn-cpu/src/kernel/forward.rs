@@ -11,6 +11,7 @@ use super::results::Totals;
 use super::softmax::{self, Exponential};
 use super::state::{MAX_PANEL, Panel, State, band_of};
 use super::{FEW_ROWS, Job, Lanes, Lines, Query, outer};
+use crate::block_mask;
 use crate::interpret::{Compiled, Interpreter};
 use crate::scratch;
 use crate::simd::{MAX_LANES, Simd};
@@ -243,8 +244,10 @@ fn key_tiles<'a>(
     let (schedule, size) = (&job.plan.schedule, job.plan.schedule.tiling().keys());
     let runs = schedule.runs()[item.runs()].iter();
     let tiles = runs.flat_map(|run| run.tiles().map(|tile| (tile, run.is_masked())));
+    let blocks = block_mask::Lookup::new(job.problem, &job.tensors, schedule, item.row_tile());
     tiles.filter_map(move |(tile, is_masked)| {
         let keys = band.start.max(tile * size)..band.end.min((tile + 1) * size);
+        let is_masked = blocks.cuts(&keys)? || is_masked;
         let positions = || sequence.kv_start() + keys.start..sequence.kv_start() + keys.end;
         let rows = |all: &Input<'a>| all.rows(sequence.kv_batch(), kv_head, positions());
         let stored = (!keys.is_empty()).then(|| [rows(&job.k), rows(&job.v)])?;

@@ -123,6 +123,7 @@ fn forward_files(variant: &Variant) -> Vec<&'static str> {
     let mut files = vec![kernel_file!("forward/finish.cuh")];
     if variant.refines_lists() {
         files.push(kernel_file!("forward/refine.cuh"));
+        files.push(kernel_file!("forward/refine_blocks.cuh"));
     }
     if variant.transposes_values() {
         files.push(kernel_file!("forward/transpose_values.cuh"));

@@ -9,6 +9,7 @@ use attn_sparse::schedule::{Splitting, Tiling};
 use cudarc::driver::{CudaFunction, CudaStream};
 
 use super::arguments::{Grid, Params, Tensor};
+use super::block_mask::{self, BlockMask};
 use super::queue::{Queue, Step, Upload, argument};
 use super::tensor_maps;
 use super::work::{Items, ListEntry, Sharing, Work};
@@ -74,11 +75,12 @@ pub(crate) fn prepare(
         (items.count > 0).then(|| Ok((kernels.named(name)?, upload.step(items)))).transpose()
     };
     let is_persistent = variant.family == Family::Wgmma;
+    let refiner = if problem.block_mask().is_some() { "refine_blocks" } else { "refine_lists" };
     let forward = Forward {
         shape: variant.shape,
         tiling,
         grid: work.grid,
-        refine: stage("refine_lists", &work.refinements)?,
+        refine: stage(refiner, &work.refinements)?,
         transpose: stage("transpose_values", &work.transpositions)?,
         main: stage("forward", &work.main)?,
         merge: stage("merge_parts", &work.merges)?,
@@ -106,8 +108,13 @@ impl Kernel for Forward {
         if let Some((refine, step)) = &self.refine {
             let (listed, refined) =
                 (queue.with_items(params, *step), workspace + self.refined_lists);
-            let arguments = [argument(&listed), argument(&*expression), argument(&refined)];
-            queue.launch(refine, [step.count, 1, 1], REFINE_BLOCK, arguments)?;
+            let blocks = BlockMask::of(queue, &call)?;
+            let (mask, block) = match &blocks {
+                Some(blocks) => (argument(blocks), block_mask::REFINE_BLOCK),
+                None => (argument(&*expression), REFINE_BLOCK),
+            };
+            let arguments = [argument(&listed), mask, argument(&refined)];
+            queue.launch(refine, [step.count, 1, 1], block, arguments)?;
             params.lists = refined;
         }
         if let Some((transpose, step)) = &self.transpose {

@@ -2,6 +2,7 @@
 
 mod arguments;
 pub(crate) mod backward;
+mod block_mask;
 pub(crate) mod forward;
 mod queue;
 mod tensor_maps;

@@ -138,7 +138,7 @@ impl Work {
 
     pub(super) fn listed(problem: &Problem, variant: &Variant, sharing: &Sharing) -> Result<Self> {
         let tiling = sharing.tiling;
-        let mut schedule = Schedule::new(problem, tiling, sharing.splitting)?;
+        let mut schedule = Schedule::new(&problem.with_blocks_kept(), tiling, sharing.splitting)?;
         // One head at a time keeps the least in L2.
         schedule.balance(problem, 0, sharing.workers);
         let mut work = Self {

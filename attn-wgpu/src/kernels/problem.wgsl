@@ -136,15 +136,32 @@ fn tile_before_run(item: Item, run: u32, keys: u32) -> Tile {
 }
 
 fn first_tile(item: Item, keys: u32) -> Tile {
-    return tile_before_run(item, item.end, keys);
+    return kept_tile(item, tile_before_run(item, item.end, keys), keys);
 }
 
 fn next_tile(item: Item, tile: Tile, keys: u32) -> Tile {
+    return kept_tile(item, listed_tile_before(item, tile, keys), keys);
+}
+
+fn listed_tile_before(item: Item, tile: Tile, keys: u32) -> Tile {
     if tile.start > tile.run_start {
-        return Tile(tile.start - keys, tile.start, tile.is_masked, tile.run, tile.run_start);
+#if HAS_BLOCK_MASK
+        // `kept_tile` may have marked the last tile alone.
+        let is_masked = (table[call.first_run + 2u * tile.run + 1u] & 1u) != 0u;
+#else
+        let is_masked = tile.is_masked;
+#endif
+        return Tile(tile.start - keys, tile.start, is_masked, tile.run, tile.run_start);
     }
     return tile_before_run(item, tile.run, keys);
 }
+
+#if HAS_BLOCK_MASK
+#else
+fn kept_tile(item: Item, listed: Tile, keys: u32) -> Tile {
+    return listed;
+}
+#endif
 
 // Keys past the tile's end repeat its last, since unused slots may hold NaN.
 fn key_in(tile: Tile, key: u32) -> u32 {

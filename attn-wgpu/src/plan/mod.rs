@@ -92,7 +92,7 @@ fn fit(
     loop {
         let tiling =
             if folds { Tiling::folded(rows, keys, problem) } else { Tiling::new(rows, keys) };
-        let mut schedule = Schedule::new(problem, tiling, splitting)?;
+        let mut schedule = Schedule::new(&problem.with_blocks_kept(), tiling, splitting)?;
         let tensors = addressed(problem, &schedule, is_bound, bounds);
         let is_large = |tensor: &Addressed| tensor.whole().bytes() > bounds.window_bytes;
         // Sorting by length would scatter neighbouring items over a large tensor's windows.

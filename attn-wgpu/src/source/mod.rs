@@ -32,6 +32,8 @@ pub(crate) struct Variant {
     expressions: String,
     /// Each expression tensor's type code, and whether it has a binding of its own.
     tensors: Vec<(u32, bool)>,
+    /// Which of them is the block mask.
+    block_mask: Option<usize>,
 }
 
 /// The number that `numbers.wgsl` has for a type.
@@ -74,9 +76,11 @@ impl Variant {
     pub(crate) fn merge(problem: &Problem) -> Self {
         let sizes =
             vec![("MERGE_QUADS", MERGE_QUADS), ("EXPRESSION_TENSORS", 1), ("EXPRESSION_QUADS", 1)];
-        let settings =
+        let mut settings =
             Settings { sizes, flags: output_flags(problem.out()).into(), is_compact: false };
-        Self { main_loop: None, settings, expressions: String::new(), tensors: Vec::new() }
+        settings.flags.push(("HAS_BLOCK_MASK", false));
+        let (expressions, tensors) = Default::default();
+        Self { main_loop: None, settings, expressions, tensors, block_mask: None }
     }
 
     /// `is_bound` says which of the expressions' tensors have a binding of their own.
@@ -121,9 +125,16 @@ impl Variant {
             ("SCALES_FIRST", scales_first(problem)),
             ("HAS_SCORE", problem.score().is_some()),
             ("HAS_MASK", problem.mask().is_some()),
+            ("HAS_BLOCK_MASK", problem.block_mask().is_some()),
         ]);
+        let block_mask = problem.block_mask().map(|blocks| {
+            let ([rows, keys], heads) = (blocks.size(), blocks.heads_per_entry());
+            let sizes = [("BLOCK_ROWS", rows), ("BLOCK_KEYS", keys), ("BLOCK_HEADS", heads)];
+            settings.sizes.extend(sizes);
+            blocks.tensor()
+        });
         let tensors = tensors.collect::<Result<_>>()?;
-        Ok(Self { main_loop: Some(shape.main_loop), settings, expressions, tensors })
+        Ok(Self { main_loop: Some(shape.main_loop), settings, expressions, tensors, block_mask })
     }
 
     pub(crate) fn bindings(&self) -> u32 {
@@ -153,6 +164,10 @@ impl Variant {
                 source += &input.replace("INPUT_BINDING", binding).replace("INPUT", name);
             }
             source += &self.expression_source()?;
+        }
+        if let Some(index) = self.block_mask {
+            source +=
+                &include_str!("../kernels/block_mask.wgsl").replace("INDEX", &index.to_string());
         }
         if matches!(self.main_loop, Some(Loop::Tiled | Loop::Decode)) {
             source += include_str!("../kernels/team.wgsl");
