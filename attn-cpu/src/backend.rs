@@ -1,15 +1,18 @@
 use std::sync::Arc;
 
-use attn_api::backend::{BackwardProblem, Prepared, Problem};
+use attn_api::backend::{
+    AppendProblem, BackwardCall, BackwardProblem, Call, CopyProblem, MergeProblem, Prepared,
+    PreparedOperation, Problem,
+};
 use attn_api::{AttentionBackend, Choice, Error, Feature, Features, Hints, Result};
 
-use crate::kernel::Forward;
-use crate::kernel::backward::{Backward, BackwardPlan};
+use crate::kernel::backward::{self, BackwardPlan};
 use crate::plan::Plan;
 use crate::simd::{self, Simd};
+use crate::{kernel, operations};
 
 const NAME: &str = "cpu";
-const MAX_HEAD_SIZE: usize = 512;
+const MAX_HEAD_SIZE: usize = 576;
 
 attn_api::register_backend!(NAME, 0, || Ok(Arc::new(CpuBackend::new())));
 
@@ -45,30 +48,18 @@ impl CpuBackend {
 }
 
 /// The kernel, compiled for one instruction set.
-trait Family {
-    fn prepare(&self, problem: &Problem, plan: Plan, choice: Choice) -> Prepared;
-    fn prepare_backward(
-        &self,
-        problem: &BackwardProblem,
-        plan: BackwardPlan,
-        choice: Choice,
-    ) -> Prepared;
+trait Family: Send {
+    fn forward(&self, plan: &Plan, call: Call<'_>);
+    fn backward(&self, plan: &BackwardPlan, call: BackwardCall<'_>);
 }
 
 impl<S: Simd> Family for S {
-    fn prepare(&self, problem: &Problem, plan: Plan, choice: Choice) -> Prepared {
-        let bytes = plan.workspace_bytes;
-        Prepared::new(problem, choice, Forward::new(*self, plan)).with_workspace(bytes)
+    fn forward(&self, plan: &Plan, call: Call<'_>) {
+        kernel::run(*self, plan, call);
     }
 
-    fn prepare_backward(
-        &self,
-        problem: &BackwardProblem,
-        plan: BackwardPlan,
-        choice: Choice,
-    ) -> Prepared {
-        let bytes = plan.workspace_bytes();
-        Prepared::backward(problem, choice, Backward::new(*self, plan)).with_workspace(bytes)
+    fn backward(&self, plan: &BackwardPlan, call: BackwardCall<'_>) {
+        backward::run(*self, plan, call);
     }
 }
 
@@ -125,6 +116,12 @@ impl AttentionBackend for CpuBackend {
             Feature::Lse,
             Feature::Dropout,
             Feature::Backward,
+            Feature::Paged,
+            Feature::QuantisedKeys,
+            Feature::InactiveHeads,
+            Feature::Append,
+            Feature::CopyPages,
+            Feature::Merge,
         ];
         Features::new(list, MAX_HEAD_SIZE)
     }
@@ -138,8 +135,15 @@ impl AttentionBackend for CpuBackend {
         let plan = Plan::new(problem, hints)?;
         let tiling = plan.schedule.tiling();
         let splits = hints.splits().unwrap_or_else(|| plan.schedule.most_parts());
-        let choice = choice.with_tile(tiling.rows(), tiling.keys());
-        Ok(family.prepare(problem, plan, choice.with_splits(splits)))
+        let choice = choice.with_tile(tiling.rows(), tiling.keys()).with_splits(splits);
+        let choice =
+            if hints.is_batch_invariant() { choice.with_batch_invariance() } else { choice };
+        let bytes = plan.workspace_bytes;
+        let run = move |call: Call<'_>| {
+            family.forward(&plan, call);
+            Ok(())
+        };
+        Ok(Prepared::new(problem, choice, run).with_workspace(bytes))
     }
 
     fn plan_backward(&self, problem: &BackwardProblem, hints: &Hints) -> Result<Prepared> {
@@ -148,6 +152,23 @@ impl AttentionBackend for CpuBackend {
         let splits = hints.splits().unwrap_or_else(|| plan.most_parts());
         let choice =
             choice.with_tile(plan.tiling().rows(), plan.tiling().keys()).with_splits(splits);
-        Ok(family.prepare_backward(problem, plan, choice.with_determinism()))
+        let bytes = plan.workspace_bytes();
+        let run = move |call: BackwardCall<'_>| {
+            family.backward(&plan, call);
+            Ok(())
+        };
+        Ok(Prepared::backward(problem, choice.with_determinism(), run).with_workspace(bytes))
+    }
+
+    fn plan_append(&self, problem: &AppendProblem) -> Result<PreparedOperation<AppendProblem>> {
+        Ok(PreparedOperation::new(problem, operations::append))
+    }
+
+    fn plan_copy(&self, problem: &CopyProblem) -> Result<PreparedOperation<CopyProblem>> {
+        Ok(PreparedOperation::new(problem, operations::copy_pages))
+    }
+
+    fn plan_merge(&self, problem: &MergeProblem) -> Result<PreparedOperation<MergeProblem>> {
+        Ok(PreparedOperation::new(problem, operations::merge))
     }
 }

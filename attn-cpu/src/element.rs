@@ -1,4 +1,4 @@
-//! The float types of tensors, and their conversions to and from f32.
+//! The number types of tensors, and their conversions to and from f32.
 //!
 //! Conversions have no branches, so that loops over them vectorise.
 
@@ -19,7 +19,7 @@ pub(crate) trait Element: Pod {
     }
 }
 
-/// Evaluates `$body` with `$T` as the [`Element`] of a float type.
+/// Evaluates `$body` with `$T` as the [`Element`] of a float type or of int8.
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
         match $dtype {
@@ -37,6 +37,10 @@ macro_rules! with_element {
             }
             attn_api::DType::F8E4M3 => {
                 type $T = attn_api::F8E4M3;
+                $body
+            }
+            attn_api::DType::I8 => {
+                type $T = i8;
                 $body
             }
             other => unreachable!("the plan let {other} through as a float type"),
@@ -97,6 +101,43 @@ impl Element for F8E4M3 {
         let subnormal = (size.cast_signed() as f32 / 512.0).to_bits();
         f32::from_bits((bits & 0x80) << 24 | if size < 8 { subnormal } else { normal })
     }
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
+        simd.widen_fp8(values)
+    }
+}
+
+impl Element for i8 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self.into()
+    }
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
+        simd.widen_i8(values)
+    }
+}
+
+/// Rounds to nearest, ties to even, and saturates. Every NaN gives the positive one.
+#[inline(always)]
+pub(crate) fn round_to_fp8(value: f32) -> F8E4M3 {
+    let size = if value.abs() < 448.0 { value.abs() } else { 448.0 };
+    let bits = size.to_bits();
+    let normal = ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20).wrapping_sub(120 << 3);
+    // Beside 2^14, the last place of an f32 is the step of the subnormals.
+    let subnormal = (size + 16_384.0).to_bits() & 0xf;
+    let code = value.to_bits() >> 24 & 0x80 | if size < 1.0 / 64.0 { subnormal } else { normal };
+    F8E4M3::from_bits(if value.is_nan() { 0x7f } else { code as u8 })
+}
+
+/// Rounds to nearest, ties to even, and saturates at 127 on either side. A NaN gives 0.
+#[inline(always)]
+pub(crate) fn round_to_i8(value: f32) -> i8 {
+    let bounded = if value.is_nan() { 0.0 } else { value.clamp(-127.0, 127.0) };
+    // The sum's low bits hold the nearest whole number.
+    (bounded + (3 << 22) as f32).to_bits() as i8
 }
 
 /// Rounds to nearest, ties to even.
@@ -127,11 +168,13 @@ mod tests {
     }
 
     #[test]
-    fn bf16_rounds_as_the_half_crate_does() {
+    fn narrow_types_round_as_their_scalar_versions_do() {
         for high in 0..=u32::from(u16::MAX) {
             for low in [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff] {
                 let value = f32::from_bits(high << 16 | low);
                 assert!(same(round_to_bf16(value).to_f32(), bf16::from_f32(value).to_f32()));
+                assert!(same(round_to_fp8(value).to_f32(), F8E4M3::from_f32(value).to_f32()));
+                assert_eq!(round_to_i8(value), (value.round_ties_even() as i8).max(-127));
             }
         }
     }

@@ -25,6 +25,7 @@ mod block_mask;
 mod element;
 mod interpret;
 mod kernel;
+mod operations;
 mod plan;
 mod scratch;
 mod simd;

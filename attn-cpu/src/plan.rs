@@ -28,6 +28,9 @@ pub(crate) struct Plan {
     pub(crate) rows: usize,
     /// The most threads that the work can repay.
     pub(crate) threads: usize,
+    /// Each partial result's first row in the workspace, and at last the end of them all.
+    pub(crate) partial_rows: Vec<usize>,
+    pub(crate) zeroed_heads: Vec<usize>,
     pub(crate) workspace_bytes: usize,
 }
 
@@ -45,7 +48,9 @@ impl Plan {
         let rows = tiling.rows().min(queries.saturating_mul(tiling.folded_heads()));
 
         // A few rows are bound by memory, which fewer cores fill, and are quick to merge.
-        let (items, min_keys) = if rows <= FEW_ROWS { (ITEMS / 2, 512) } else { (ITEMS, 1024) };
+        // Batch invariance cannot ask the longest sequence, and is mostly wanted for decoding.
+        let has_few_rows = rows <= FEW_ROWS || hints.is_batch_invariant();
+        let (items, min_keys) = if has_few_rows { (ITEMS / 2, 512) } else { (ITEMS, 1024) };
         let balanced = Splitting::Balanced { items, min_tiles: min_keys / tiling.keys() };
         let splitting = balanced.following(hints);
         let mut schedule = Schedule::new(&problem.with_blocks_kept(), tiling, splitting)?;
@@ -57,10 +62,29 @@ impl Plan {
         let threads = schedule.tiles().saturating_mul(tile_work as u64) / WORK_PER_THREAD;
         let threads = threads.min(schedule.items().len() as u64).max(1) as usize;
 
-        let slot_bytes = rows * kernel::partial_len(problem) * size_of::<f32>();
-        let workspace_bytes = schedule.partials().checked_mul(slot_bytes);
+        let (mut partial_rows, mut end) = (vec![0], 0);
+        for merge in schedule.merges() {
+            let tile = merge.row_tile();
+            let own = tiling.folded_rows(&problem.sequence(tile.sequence()), tile.index()).len();
+            for _ in merge.partials() {
+                end += own.min(rows);
+                partial_rows.push(end);
+            }
+        }
+        let workspace_bytes = end.checked_mul(kernel::partial_len(problem) * size_of::<f32>());
         let workspace_bytes = workspace_bytes.ok_or(Error::OutOfMemory { bytes: usize::MAX })?;
-        Ok(Self { schedule, score, mask, dropout, rows, threads, workspace_bytes })
+        let zeroed_heads = problem.zeroed_heads().collect();
+        Ok(Self {
+            schedule,
+            score,
+            mask,
+            dropout,
+            rows,
+            threads,
+            partial_rows,
+            zeroed_heads,
+            workspace_bytes,
+        })
     }
 }
 
@@ -74,7 +98,8 @@ fn tiling(problem: &Problem, hints: &Hints, keys: usize) -> Result<Tiling> {
         None => {
             let (tile_rows, tile_keys) = block_mask::tile(problem, cache_sized_tile(problem));
             // Splits are whole tiles, so there must be enough of them.
-            let most_keys = hints.splits().filter(|&splits| splits > 1).map(|splits| keys / splits);
+            let splits = hints.splits().filter(|&splits| splits > 1 && !hints.is_batch_invariant());
+            let most_keys = splits.map(|splits| keys / splits);
             (tile_rows, most_keys.map_or(tile_keys, |most| most.clamp(1, tile_keys)))
         }
     };

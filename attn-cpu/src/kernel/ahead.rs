@@ -6,34 +6,30 @@ use crate::tensor::Rows;
 /// One core draws about a third more from memory by four streams than by one.
 const STREAMS: usize = 4;
 
-/// A cursor over rows that will be read soon. Its addresses are only ever prefetched.
-#[derive(Clone, Copy)]
-pub(super) struct Ahead {
-    /// The first stream's row.
-    row: *const u8,
+/// A cursor over rows that will be read soon. Their addresses are only ever prefetched.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Ahead<'a> {
+    /// From the first stream's row on.
+    starts: &'a [*const u8],
+    stream_rows: usize,
     rows_left: usize,
-    row_stride: isize,
     row_bytes: usize,
-    stream_stride: isize,
     /// Bytes of the row that are done.
     offset: usize,
     /// Bytes asked for and not yet prefetched.
     owed: usize,
 }
 
-impl Ahead {
-    pub(super) fn new(rows: Option<Rows<'_>>) -> Self {
-        let rows_left = rows.map_or(0, |rows| rows.count().div_ceil(STREAMS));
-        let row_stride = rows.map_or(0, |rows| rows.stride());
-        Self {
-            row: rows.map_or(std::ptr::null(), |rows| rows.address(0)),
-            rows_left,
-            row_stride,
-            row_bytes: rows.map_or(0, |rows| rows.width() * rows.dtype().size()),
-            stream_stride: row_stride.wrapping_mul(rows_left as isize),
-            offset: 0,
-            owed: 0,
-        }
+impl<'a> Ahead<'a> {
+    /// Over listed rows, but for the last few that would leave the streams uneven.
+    pub(super) fn new(rows: Rows<'a>) -> Self {
+        let (starts, row_bytes) = (rows.starts(), rows.width() * rows.dtype().size());
+        let stream_rows = starts.len() / STREAMS;
+        Self { starts, stream_rows, rows_left: stream_rows, row_bytes, offset: 0, owed: 0 }
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.rows_left == 0
     }
 
     /// Prefetches this many more bytes, on average, until the rows run out.
@@ -42,14 +38,15 @@ impl Ahead {
         self.owed += bytes;
         while self.owed >= STREAMS * CACHE_LINE && self.rows_left > 0 {
             self.owed -= STREAMS * CACHE_LINE;
-            let mut address = self.row.wrapping_add(self.offset);
-            for _ in 0..STREAMS {
-                simd.prefetch(address);
-                address = address.wrapping_offset(self.stream_stride);
+            for stream in 0..STREAMS {
+                // SAFETY: the last stream has `rows_left` rows from here on.
+                let start = unsafe { self.starts.get_unchecked(stream * self.stream_rows) };
+                simd.prefetch(start.wrapping_add(self.offset));
             }
             self.offset += CACHE_LINE;
             if self.offset >= self.row_bytes {
-                self.row = self.row.wrapping_offset(self.row_stride);
+                // SAFETY: as above, so there is a first row.
+                self.starts = unsafe { self.starts.get_unchecked(1..) };
                 (self.offset, self.rows_left) = (0, self.rows_left - 1);
             }
         }

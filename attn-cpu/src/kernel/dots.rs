@@ -17,38 +17,46 @@ pub(super) const PANEL: usize = 4;
 /// Calls `$function::<_, T, R, W>` for a register tile of `R = $rows` rows by `W` keys or vectors.
 macro_rules! with_register_tile {
     ($dtype:expr, $rows:expr, $function:ident($($argument:expr),*)) => {
-        with_element!($dtype, T => match $rows {
-            1 => $function::<S, T, 1, 4>($($argument),*),
-            2 => $function::<S, T, 2, 4>($($argument),*),
-            3 => $function::<S, T, 3, 4>($($argument),*),
-            _ if S::REGISTERS >= 32 => $function::<S, T, PANEL, 4>($($argument),*),
-            _ => $function::<S, T, PANEL, 2>($($argument),*),
-        })
+        if S::WIDENS_CHEAPLY {
+            with_element!($dtype, T => with_register_tile!(@of T, $rows, $function($($argument),*)))
+        } else {
+            assert!($dtype == attn_api::DType::F32);
+            with_register_tile!(@of f32, $rows, $function($($argument),*))
+        }
+    };
+    (@of $T:ty, $rows:expr, $function:ident($($argument:expr),*)) => {
+        match $rows {
+            1 => $function::<S, $T, 1, 4>($($argument),*),
+            2 => $function::<S, $T, 2, 4>($($argument),*),
+            3 => $function::<S, $T, 3, 4>($($argument),*),
+            _ if const { S::REGISTERS >= 32 } => $function::<S, $T, PANEL, 4>($($argument),*),
+            _ => $function::<S, $T, PANEL, 2>($($argument),*),
+        }
     };
 }
 
-/// `scores[row][key] = dot(queries[row], keys[key])`, for keys that are whole vectors.
+/// `scores[row][key] = dot(queries[row], keys[key])`, for listed keys of whole vectors.
 pub(super) fn scores<S: Simd>(
     simd: S,
     rows: usize,
     queries: Lines<'_, S::Vector>,
     keys: Rows<'_>,
     scores: Lines<'_, S::Vector>,
-    ahead: &mut Ahead,
+    ahead: &mut Ahead<'_>,
 ) {
     assert!(keys.is_vectors::<S>());
     with_register_tile!(keys.dtype(), rows, tiled_scores(simd, queries, keys, scores, ahead));
 }
 
-/// `out[row] = out[row] * rescale[row] + sum(weights[row][key] * values[key])`, for values that
-/// are whole vectors.
+/// `out[row] = out[row] * rescale[row] + sum(weights[row][key] * values[key])`, for listed
+/// values of whole vectors.
 pub(super) fn accumulate<S: Simd>(
     simd: S,
     rescale: &[S::Vector],
     weights: Lines<'_, S::Vector>,
     values: Rows<'_>,
     out: Lines<'_, S::Vector>,
-    ahead: &mut Ahead,
+    ahead: &mut Ahead<'_>,
 ) {
     assert!(values.is_vectors::<S>());
     let (dtype, rows) = (values.dtype(), rescale.len());
@@ -90,15 +98,16 @@ fn tiled_scores<S: Simd, T: Element, const R: usize, const W: usize>(
     queries: Lines<'_, S::Vector>,
     keys: Rows<'_>,
     scores: Lines<'_, S::Vector>,
-    ahead: &mut Ahead,
+    ahead: &mut Ahead<'_>,
 ) {
     vectorized!(simd, {
         let vectors = keys.width() / S::LANES;
         let queries: [_; R] = from_fn(|row| &queries.vectors[row * queries.stride..][..vectors]);
         let (stride, last) = (scores.stride * S::LANES, keys.count() - 1);
         let scores: &mut [f32] = bytemuck::cast_slice_mut(scores.vectors);
+        let starts = keys.starts();
         for first in (0..=last).step_by(W) {
-            let rows: [_; W] = from_fn(|w| keys.address((first + w).min(last)));
+            let rows: [_; W] = from_fn(|w| starts[(first + w).min(last)]);
             let mut tile = [[simd.zero(); W]; R];
             unrolled!(for index in 0..vectors, { ahead.advance(simd, 4 * W * bytes::<S, T>()) } {
                 // SAFETY: each query was cut to `vectors` vectors.
@@ -127,7 +136,7 @@ fn tiled_accumulate<S: Simd, T: Element, const R: usize, const W: usize>(
     weights: Lines<'_, S::Vector>,
     values: Rows<'_>,
     mut out: Lines<'_, S::Vector>,
-    ahead: &mut Ahead,
+    ahead: &mut Ahead<'_>,
 ) {
     vectorized!(simd, {
         let floats: &[f32] = bytemuck::cast_slice(weights.vectors);
@@ -153,11 +162,11 @@ fn strip<S: Simd, T: Element, const R: usize, const W: usize>(
     values: Rows<'_>,
     first: usize,
     out: Lines<'_, S::Vector>,
-    ahead: &mut Ahead,
+    ahead: &mut Ahead<'_>,
 ) {
     assert!((first + W) * S::LANES <= values.width());
     assert!(weights.iter().all(|row| row.len() == values.count()));
-    let mut tile = [[simd.zero(); W]; R];
+    let (mut tile, starts) = ([[simd.zero(); W]; R], values.starts());
     unrolled!(for key in 0..values.count(), { ahead.advance(simd, 4 * W * bytes::<S, T>()) } {
         let mut factors = [simd.zero(); R];
         for row in 0..R {
@@ -166,7 +175,7 @@ fn strip<S: Simd, T: Element, const R: usize, const W: usize>(
         }
         for w in 0..W {
             // SAFETY: this is one of the values, and the vector is inside its width.
-            let value = unsafe { load::<S, T>(simd, values.address(key), first + w) };
+            let value = unsafe { load::<S, T>(simd, *starts.get_unchecked(key), first + w) };
             add_products(simd, &mut tile, w, factors, value);
         }
     });

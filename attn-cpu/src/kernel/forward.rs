@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use attn_api::DType;
 use attn_api::backend::{Dropout, Problem, Sequence};
 use attn_sparse::schedule::{RowTile, Tiling, WorkItem};
 
-use super::ahead::Ahead;
+use super::cache::{Buffers, Stored};
 use super::results::Totals;
 use super::softmax::{self, Exponential};
 use super::state::{MAX_PANEL, Panel, State, band_of};
@@ -15,7 +14,6 @@ use crate::block_mask;
 use crate::interpret::{Compiled, Interpreter};
 use crate::scratch;
 use crate::simd::{MAX_LANES, Simd};
-use crate::tensor::{Input, Rows};
 use crate::threads::Queue;
 
 /// Runs items from the queue until there are none.
@@ -39,13 +37,30 @@ pub(super) fn work<S: Simd>(simd: S, job: &Job<'_>, queue: &Queue) {
         MAX_PANEL * steps,
         keys * packed[0],
         keys * packed[1],
+        keys.div_ceil(S::LANES),
+        keys.div_ceil(S::LANES),
         registers(&plan.score).unwrap_or(0),
         registers(&plan.mask).unwrap_or(0),
         registers(&plan.dropout).unwrap_or(0),
     ];
     scratch::with_buffers(
         lens,
-        |[q, out, maxima, sums, staging, scores, kept, k, v, score, mask, dropout]| {
+        |[
+            q,
+            out,
+            maxima,
+            sums,
+            staging,
+            scores,
+            kept,
+            k,
+            v,
+            k_scales,
+            v_scales,
+            score,
+            mask,
+            dropout,
+        ]| {
             let lines = |vectors, stride| Lines { vectors, stride };
             let interpreter = |compiled, program, registers| {
                 Some(Interpreter::new(simd, compiled?, program?, problem, &job.tensors, registers))
@@ -70,11 +85,20 @@ pub(super) fn work<S: Simd>(simd: S, job: &Job<'_>, queue: &Queue) {
                 ),
                 dropout_factor: problem.dropout().map_or(1.0, Dropout::factor),
             };
-            let packed = [lines(k, packed[0]), lines(v, packed[1])];
-            let queries = Vec::with_capacity(plan.rows);
-            let mut worker = Worker { simd, job, queries, packed, staging, state };
+            let buffers = Buffers {
+                packed: [lines(k, packed[0]), lines(v, packed[1])],
+                packed_starts: Default::default(),
+                scales: [k_scales, v_scales],
+            };
+            let (queries, stored) = (Vec::with_capacity(plan.rows), [job; 2].map(Stored::new));
+            let mut worker = Worker { simd, job, queries, stored, buffers, staging, state };
+            let items = plan.schedule.items();
             while let Some(index) = queue.take() {
-                worker.run(&plan.schedule.items()[index]);
+                match items.get(index) {
+                    Some(item) => worker.run(item),
+                    // SAFETY: no item has this head, and the queue gives it to one thread.
+                    None => unsafe { job.results.zero(plan.zeroed_heads[index - items.len()]) },
+                }
             }
         },
     );
@@ -85,19 +109,12 @@ struct Worker<'a, S: Simd> {
     job: &'a Job<'a>,
     /// The rows of the current tile, padding included.
     queries: Vec<Query>,
-    /// A tile of keys and a tile of values, as f32.
-    packed: [Lines<'a, S::Vector>; 2],
+    /// The current tile of keys, and the next.
+    stored: [Stored<'a>; 2],
+    buffers: Buffers<'a, S::Vector>,
     /// The rows of one line, on their way in or out.
     staging: &'a mut [S::Vector],
     state: State<'a, S>,
-}
-
-/// A tile of keys, cut down to the band of a tile of rows.
-struct KeyTile<'a> {
-    keys: Range<usize>,
-    is_masked: bool,
-    /// Its keys and its values.
-    stored: [Rows<'a>; 2],
 }
 
 impl<S: Simd> Worker<'_, S> {
@@ -136,7 +153,8 @@ impl<S: Simd> Worker<'_, S> {
     }
 
     fn attend(&mut self, sequence: &Sequence, item: &WorkItem, live: usize) {
-        let Self { simd, job, ref queries, ref mut packed, ref mut state, .. } = *self;
+        let Self { simd, job, ref queries, ref mut stored, ref mut buffers, ref mut state, .. } =
+            *self;
         let (queries, lanes) = (&queries[..live], state.lanes);
         let kv_head = queries[0].head / job.problem.group_size();
         let panel_lines = state.panel_lines();
@@ -145,31 +163,31 @@ impl<S: Simd> Worker<'_, S> {
             program.begin_item(lanes, *sequence, kv_head);
         }
 
-        let mut tiles = key_tiles(job, sequence, kv_head, item, band_of(queries)).peekable();
-        while let Some(KeyTile { keys, is_masked, stored }) = tiles.next() {
+        let mut tiles = key_tiles(job, item, band_of(queries)).peekable();
+        let [mut current, mut next] = stored.each_mut();
+        let keys_of =
+            |tile: Option<&(Range<usize>, bool)>| tile.map_or(0..0, |tile| tile.0.clone());
+        next.locate(sequence, kv_head, keys_of(tiles.peek()));
+        while let Some((keys, is_masked)) = tiles.next() {
+            (current, next) = (next, current);
+            next.locate(sequence, kv_head, keys_of(tiles.peek()));
+            let mut ahead = current.ahead(lanes, next);
             let mask = state.mask.as_mut().filter(|_| is_masked);
             for program in state.score.iter_mut().chain(mask).chain(&mut state.dropout) {
                 program.begin_tile(keys.clone());
             }
-            let next = |tensor: usize| tiles.peek().map(|tile| tile.stored[tensor]);
-            let [next_keys, next_values] = [0, 1].map(next);
-            // What is read after each of the two products: unpacked, values follow their keys.
-            let mut ahead = match lanes {
-                Lanes::Rows => [Ahead::new(next_keys), Ahead::new(next_values)],
-                Lanes::Keys => [Ahead::new(Some(stored[1])), Ahead::new(next_keys)],
-            };
 
             // The tile is read only once some panel turns out to see it.
-            let (mut buffers, mut loaded) = (Some(&mut *packed), stored);
+            let (mut buffers, mut loaded) = (Some(&mut *buffers), None);
             let panels = queries.chunks(panel_lines * lanes.rows_per_line::<S>());
             for (index, queries) in panels.enumerate() {
                 let first_line = index * panel_lines;
                 let panel = Panel { first_line, queries, keys: keys.clone(), is_masked };
                 let Some(steps) = state.visible_steps(&panel) else { continue };
                 if let Some(buffers) = buffers.take() {
-                    loaded = load(simd, lanes, stored, buffers);
+                    loaded = Some(current.load(simd, lanes, buffers));
                 }
-                state.attend(&panel, steps, &loaded, &mut ahead);
+                state.attend(&panel, steps, loaded.as_ref().expect("it was loaded"), &mut ahead);
             }
         }
     }
@@ -214,7 +232,7 @@ impl<S: Simd> Worker<'_, S> {
     }
 }
 
-/// Lists a tile's rows, and counts those that are not padding, which come first.
+/// Lists a tile's rows in active heads, and counts those that are not padding, which come first.
 pub(super) fn list_queries(
     problem: &Problem,
     tiling: Tiling,
@@ -226,21 +244,21 @@ pub(super) fn list_queries(
     let (mut row, mut head) = (rows.start / heads, rows.start % heads);
     queries.clear();
     for _ in rows {
-        let keys = band.keys(&sequence, row);
-        queries.push(Query { head: tile.head() + head, row, keys });
+        if let Some(out_head) = problem.out_head(tile.head() + head) {
+            let keys = band.keys(&sequence, row);
+            queries.push(Query { head: tile.head() + head, out_head, row, keys });
+        }
         (row, head) = if head + 1 == heads { (row + 1, 0) } else { (row, head + 1) };
     }
     queries.partition_point(|query| query.row < sequence.q_len())
 }
 
-/// An item's key tiles. This is the one place that knows where a key is stored.
+/// The keys that `band` leaves of each of an item's tiles, and whether that tile is masked.
 fn key_tiles<'a>(
     job: &'a Job<'_>,
-    sequence: &'a Sequence,
-    kv_head: usize,
     item: &WorkItem,
     band: Range<usize>,
-) -> impl Iterator<Item = KeyTile<'a>> + use<'a> {
+) -> impl Iterator<Item = (Range<usize>, bool)> + use<'a> {
     let (schedule, size) = (&job.plan.schedule, job.plan.schedule.tiling().keys());
     let runs = schedule.runs()[item.runs()].iter();
     let tiles = runs.flat_map(|run| run.tiles().map(|tile| (tile, run.is_masked())));
@@ -248,32 +266,6 @@ fn key_tiles<'a>(
     tiles.filter_map(move |(tile, is_masked)| {
         let keys = band.start.max(tile * size)..band.end.min((tile + 1) * size);
         let is_masked = blocks.cuts(&keys)? || is_masked;
-        let positions = || sequence.kv_start() + keys.start..sequence.kv_start() + keys.end;
-        let rows = |all: &Input<'a>| all.rows(sequence.kv_batch(), kv_head, positions());
-        let stored = (!keys.is_empty()).then(|| [rows(&job.k), rows(&job.v)])?;
-        Some(KeyTile { keys, is_masked, stored })
+        (!keys.is_empty()).then_some((keys, is_masked))
     })
-}
-
-/// A stored tile of keys and values, in a form that the products read.
-fn load<'a, S: Simd>(
-    simd: S,
-    lanes: Lanes,
-    [keys, values]: [Rows<'a>; 2],
-    [key_buffer, value_buffer]: &'a mut [Lines<'_, S::Vector>; 2],
-) -> [Rows<'a>; 2] {
-    let pack_unless = |is_usable: bool, rows: Rows<'a>, buffer: &'a mut Lines<'_, S::Vector>| {
-        if is_usable && rows.is_vectors::<S>() {
-            return rows;
-        }
-        rows.pack(simd, buffer.vectors, buffer.stride)
-    };
-    // Many panels reread a tile, so it is widened once, and copied if its stride would crowd it
-    // into a few cache sets. Values are read by columns, where any power of two does that.
-    let is_read_once = lanes == Lanes::Keys;
-    let is_dense = keys.dtype() == DType::F32 && keys.stride() == 4 * keys.width() as isize;
-    [
-        pack_unless(is_read_once || is_dense, keys, key_buffer),
-        pack_unless(is_read_once, values, value_buffer),
-    ]
 }

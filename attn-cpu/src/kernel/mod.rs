@@ -25,6 +25,7 @@ macro_rules! unrolled {
 
 mod ahead;
 pub(crate) mod backward;
+mod cache;
 mod dots;
 mod forward;
 mod outer;
@@ -34,8 +35,8 @@ mod state;
 
 use std::ops::Range;
 
-use attn_api::Result;
-use attn_api::backend::{Call, Kernel, Problem};
+use attn_api::View;
+use attn_api::backend::{Call, Operand, Problem};
 
 use crate::plan::Plan;
 use crate::simd::Simd;
@@ -84,6 +85,8 @@ impl Lanes {
 #[derive(Clone)]
 pub(crate) struct Query {
     pub(crate) head: usize,
+    /// The head's index in the output, which may be compact.
+    out_head: usize,
     /// Its index in its sequence.
     pub(crate) row: usize,
     /// The keys that the band leaves it.
@@ -117,43 +120,38 @@ struct Job<'a> {
     k: Input<'a>,
     v: Input<'a>,
     input_scales: Option<[Input<'a>; 3]>,
+    kv_scales: Option<[Input<'a>; 2]>,
     /// What the programs read.
     tensors: Vec<Input<'a>>,
     results: Results<'a>,
 }
 
-/// A planned forward pass on one instruction set.
-pub(crate) struct Forward<S> {
-    simd: S,
-    plan: Plan,
-}
-
-impl<S: Simd> Forward<S> {
-    pub(crate) fn new(simd: S, plan: Plan) -> Self {
-        Self { simd, plan }
-    }
-}
-
-impl<S: Simd> Kernel for Forward<S> {
-    fn run(&mut self, mut call: Call<'_>) -> Result<()> {
-        let (simd, plan) = (self.simd, &self.plan);
-        let results = Results::new(&mut call, plan);
+impl<'a> Job<'a> {
+    fn new(call: &'a mut Call<'_>, plan: &'a Plan) -> Self {
+        let results = Results::new(call, plan);
         let (call, problem) = (results.call(), results.call().problem());
-        let scales = call.input_scales().zip(problem.input_scales());
         let tensors = call.tensors().iter().zip(problem.tensors());
-        let job = Job {
+        Self {
             problem,
             plan,
             q: Input::new(call.q(), problem.q()),
             k: Input::new(call.k(), problem.k()),
             v: Input::new(call.v(), problem.v()),
-            input_scales: scales
-                .map(|(views, operands)| [0, 1, 2].map(|i| Input::new(views[i], &operands[i]))),
+            input_scales: call.input_scales().zip(problem.input_scales()).map(inputs),
+            kv_scales: call.kv_scales().zip(problem.kv_scales()).map(inputs),
             tensors: tensors.map(|(&view, operand)| Input::new(view, operand)).collect(),
             results,
-        };
-        let items = plan.schedule.items().len();
-        threads::share(items, plan.threads, &|queue| forward::work(simd, &job, queue));
-        Ok(())
+        }
     }
+}
+
+fn inputs<'a, const N: usize>((views, operands): ([View<'a>; N], &[Operand; N])) -> [Input<'a>; N] {
+    std::array::from_fn(|index| Input::new(views[index], &operands[index]))
+}
+
+/// The queue holds the work items, and after them the heads that only get zeros.
+pub(crate) fn run<S: Simd>(simd: S, plan: &Plan, mut call: Call<'_>) {
+    let job = Job::new(&mut call, plan);
+    let tasks = plan.schedule.items().len() + plan.zeroed_heads.len();
+    threads::share(tasks, plan.threads, &|queue| forward::work(simd, &job, queue));
 }

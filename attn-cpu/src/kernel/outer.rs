@@ -21,9 +21,9 @@ macro_rules! with_register_tile {
     ($lines:expr, $function:ident($($argument:expr),*)) => {
         match $lines {
             1 => $function::<S, BLOCK, 1>($($argument),*),
-            2 if S::REGISTERS >= 32 => $function::<S, BLOCK, 2>($($argument),*),
+            2 if const { S::REGISTERS >= 32 } => $function::<S, BLOCK, 2>($($argument),*),
             2 => $function::<S, 4, 2>($($argument),*),
-            _ if S::REGISTERS >= 32 => $function::<S, BLOCK, PANEL>($($argument),*),
+            _ if const { S::REGISTERS >= 32 } => $function::<S, BLOCK, PANEL>($($argument),*),
             _ => $function::<S, 4, PANEL>($($argument),*),
         }
     };
@@ -37,7 +37,7 @@ pub(super) fn scores<S: Simd>(
     keys: Rows<'_>,
     features: usize,
     scores: Lines<'_, S::Vector>,
-    ahead: &mut Ahead,
+    ahead: &mut Ahead<'_>,
 ) {
     with_register_tile!(lines, tiled_scores(simd, queries, keys, features, scores, ahead));
 }
@@ -50,7 +50,7 @@ pub(super) fn accumulate<S: Simd>(
     weights: Lines<'_, S::Vector>,
     values: Rows<'_>,
     out: Lines<'_, S::Vector>,
-    ahead: &mut Ahead,
+    ahead: &mut Ahead<'_>,
 ) {
     with_register_tile!(
         rescale.len(),
@@ -64,15 +64,17 @@ fn tiled_scores<S: Simd, const M: usize, const N: usize>(
     keys: Rows<'_>,
     features: usize,
     scores: Lines<'_, S::Vector>,
-    ahead: &mut Ahead,
+    ahead: &mut Ahead<'_>,
 ) {
     assert!(keys.dtype() == DType::F32 && keys.is_vectors::<S>() && features <= keys.width());
+    let (start, stride) = (keys.start(0), keys.stride().expect("the keys are evenly spaced"));
     vectorized!(simd, {
         let queries = first_lines::<_, N>(&queries, features);
         let last = keys.count() - 1;
         for first in (0..=last).step_by(M) {
             ahead.advance(simd, M * keys.width());
-            let columns = std::array::from_fn(|m| keys.address((first + m).min(last)).cast());
+            let key = |m: usize| start.wrapping_offset((first + m).min(last) as isize * stride);
+            let columns = std::array::from_fn(|m| key(m).cast());
             // SAFETY: each column is a row of at least `features` neighbouring floats.
             let tile = unsafe { multiply::<S, M, N>(simd, columns, 1, queries) };
             for (line, sums) in tile.iter().enumerate() {
@@ -91,13 +93,14 @@ fn tiled_accumulate<S: Simd, const M: usize, const N: usize>(
     weights: Lines<'_, S::Vector>,
     values: Rows<'_>,
     out: Lines<'_, S::Vector>,
-    ahead: &mut Ahead,
+    ahead: &mut Ahead<'_>,
 ) {
     assert!(values.dtype() == DType::F32 && values.is_vectors::<S>());
     vectorized!(simd, {
         let weights = first_lines::<_, N>(&weights, values.count());
-        let start = values.address(0).cast::<f32>();
-        let stride = values.stride() / size_of::<f32>() as isize;
+        let start = values.start(0).cast::<f32>();
+        let stride =
+            values.stride().expect("the values are evenly spaced") / size_of::<f32>() as isize;
         let last = values.width() - 1;
         for first in (0..=last).step_by(M) {
             ahead.advance(simd, M * values.count());

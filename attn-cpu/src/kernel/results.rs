@@ -90,7 +90,7 @@ impl<'a> Results<'a> {
             scales.float([sequence.index(), query.head / problem.group_size(), 0, 0])
         });
 
-        let at = [sequence.q_batch(), query.head, sequence.q_start() + query.row];
+        let at = [sequence.q_batch(), query.out_head, sequence.q_start() + query.row];
         vectorized!(simd, {
             for value in bytemuck::cast_slice_mut::<_, f32>(values) {
                 *value = if totals.sum == 0.0 { 0.0 } else { *value / denominator * factor };
@@ -106,10 +106,23 @@ impl<'a> Results<'a> {
         });
     }
 
+    /// Writes a head that is off.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may write this head.
+    pub(super) unsafe fn zero(&self, head: usize) {
+        // SAFETY: the caller has the head to itself.
+        unsafe {
+            self.out.fill_head(head, 0.0);
+            self.lse.iter().for_each(|lse| lse.fill_head(head, f32::NEG_INFINITY));
+        }
+    }
+
     fn partial(&self, slot: usize, row: usize) -> *mut [f32] {
-        assert!(slot < self.plan.schedule.partials() && row < self.plan.rows);
-        let len = partial_len(self.call.problem());
-        let start = self.partials.wrapping_add((slot * self.plan.rows + row) * len);
+        let (row, len) = (self.plan.partial_rows[slot] + row, partial_len(self.call.problem()));
+        assert!(row < self.plan.partial_rows[slot + 1]);
+        let start = self.partials.wrapping_add(row * len);
         std::ptr::slice_from_raw_parts_mut(start, len)
     }
 

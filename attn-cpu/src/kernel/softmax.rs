@@ -175,6 +175,24 @@ pub(super) fn drop_out<S: Simd>(simd: S, kept: &[S::Vector], factor: f32, line: 
     });
 }
 
+/// Multiplies a line, which starts at `first_step` of a tile, by each of that tile's keys' factors.
+pub(super) fn scale_by_key<S: Simd>(
+    simd: S,
+    lanes: Lanes,
+    factors: &[S::Vector],
+    first_step: usize,
+    line: &mut [S::Vector],
+) {
+    vectorized!(simd, {
+        let floats: &[f32] = bytemuck::cast_slice(factors);
+        for (step, value) in (first_step..).zip(line) {
+            let factor =
+                if lanes == Lanes::Keys { factors[step] } else { simd.splat(floats[step]) };
+            *value = simd.mul(*value, factor);
+        }
+    });
+}
+
 /// The steps from the first that keeps anything to the last, if there are any.
 pub(super) fn kept_steps<S: Simd>(simd: S, kept: &[S::Vector]) -> Option<Range<usize>> {
     vectorized!(simd, {

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use super::ahead::Ahead;
+use super::cache::Loaded;
 use super::results::Totals;
 use super::softmax::{self, Exponential};
 use super::{Lanes, Lines, Query, dots, outer};
 use crate::interpret::Interpreter;
 use crate::simd::{self, MAX_LANES, Simd, vectorized};
-use crate::tensor::Rows;
 
 /// The most lines in a panel of either kind.
 pub(super) const MAX_PANEL: usize =
@@ -105,8 +105,8 @@ impl<S: Simd> State<'_, S> {
         &mut self,
         panel: &Panel<'_>,
         steps: Range<usize>,
-        [keys, values]: &[Rows<'_>; 2],
-        ahead: &mut [Ahead; 2],
+        Loaded { rows: [keys, values], scales }: &Loaded<'_, S::Vector>,
+        ahead: &mut [Ahead<'_>; 2],
     ) {
         let (simd, lanes, first) = (self.simd, self.lanes, panel.first_line);
         let lines = panel.queries.chunks(lanes.rows_per_line::<S>());
@@ -126,6 +126,10 @@ impl<S: Simd> State<'_, S> {
         // Change, hide and exponentiate the scores.
         let mut rescale = [bytemuck::Zeroable::zeroed(); MAX_PANEL];
         for (line, queries) in lines.enumerate() {
+            if let Some([of_keys, _]) = scales {
+                let scores = &mut self.scores.line(line)[..steps.len()];
+                softmax::scale_by_key(simd, lanes, of_keys, steps.start, scores);
+            }
             self.change_and_hide(panel, line, queries, &steps);
             let scores = &mut self.scores.line(line)[..steps.len()];
             let totals = [&mut self.maxima[first + line], &mut self.sums[first + line]];
@@ -135,11 +139,14 @@ impl<S: Simd> State<'_, S> {
                 dropout.run(queries, steps.start, kept);
                 softmax::drop_out(simd, kept, self.dropout_factor, scores);
             }
+            if let Some([_, of_values]) = scales {
+                softmax::scale_by_key(simd, lanes, of_values, steps.start, scores);
+            }
         }
 
         // Weights times values.
         let (weights, out) = (self.scores.from(0, 0), self.out.from(first, 0));
-        let (rescale, ahead) = (&rescale[..count], &mut ahead[1]);
+        let (rescale, ahead) = (&rescale[..count], &mut ahead[usize::from(!ahead[1].is_done())]);
         match lanes {
             Lanes::Rows => outer::accumulate(simd, rescale, weights, values, out, ahead),
             Lanes::Keys => dots::accumulate(simd, rescale, weights, values, out, ahead),

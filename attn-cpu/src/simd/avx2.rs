@@ -1,6 +1,7 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
+use attn_api::F8E4M3;
 use half::{bf16, f16};
 
 use super::{Simd, intrinsics};
@@ -89,6 +90,20 @@ impl Simd for Avx2 {
                 -1, 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e,
             );
             _mm256_castsi256_ps(_mm256_shuffle_epi8(twice, places))
+        }
+
+        // Moved into an f16's fields, a code is 256 times too small. The exponent's spare bit gets
+        // a copy of the sign, and then in its place the carry that only NaN's code gives.
+        fn widen_fp8(values: &[F8E4M3]) -> __m256 {
+            let codes = _mm_cvtepi8_epi16(_mm_loadl_epi64(values[..8].as_ptr().cast()));
+            let moved = _mm_slli_epi16::<7>(codes);
+            let spare = _mm_add_epi16(moved, _mm_set1_epi16(0x80));
+            let halves = _mm_xor_si128(moved, _mm_and_si128(spare, _mm_set1_epi16(0x4000)));
+            _mm256_mul_ps(_mm256_cvtph_ps(halves), _mm256_set1_ps(256.0))
+        }
+
+        fn widen_i8(values: &[i8]) -> __m256 {
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(values[..8].as_ptr().cast())))
         }
 
         fn round_to_f16(vector: __m256, values: &mut [f16]) {

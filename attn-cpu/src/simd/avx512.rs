@@ -1,5 +1,6 @@
 use std::arch::x86_64::*;
 
+use attn_api::F8E4M3;
 use half::{bf16, f16};
 
 use super::{Avx2, Simd, intrinsics};
@@ -70,6 +71,19 @@ impl Simd for Avx512 {
         fn widen_bf16(values: &[bf16]) -> __m512 {
             let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(values[..16].as_ptr().cast()));
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words))
+        }
+
+        // Through f16, as for AVX2.
+        fn widen_fp8(values: &[F8E4M3]) -> __m512 {
+            let codes = _mm256_cvtepi8_epi16(_mm_loadu_si128(values[..16].as_ptr().cast()));
+            let moved = _mm256_slli_epi16::<7>(codes);
+            let spare = _mm256_add_epi16(moved, _mm256_set1_epi16(0x80));
+            let halves = _mm256_xor_si256(moved, _mm256_and_si256(spare, _mm256_set1_epi16(0x4000)));
+            _mm512_mul_ps(_mm512_cvtph_ps(halves), _mm512_set1_ps(256.0))
+        }
+
+        fn widen_i8(values: &[i8]) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(values[..16].as_ptr().cast())))
         }
 
         fn round_to_f16(vector: __m512, values: &mut [f16]) {

@@ -14,6 +14,7 @@ pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
 
+use attn_api::F8E4M3;
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
@@ -48,6 +49,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     const REGISTERS: usize;
     /// Whether `f32::mul_add` is one instruction inside [`vectorized!`], and not a library call.
     const HAS_FMA: bool;
+    /// Whether narrow types widen in a few instructions, so that products can read them in place.
+    const WIDENS_CHEAPLY: bool = true;
 
     /// See [`vectorized!`].
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;
@@ -95,6 +98,18 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Widens the first `LANES` values.
     #[inline(always)]
     fn widen_bf16(self, values: &[bf16]) -> Self::Vector {
+        self.widen_lanes(values)
+    }
+
+    /// Widens the first `LANES` values.
+    #[inline(always)]
+    fn widen_fp8(self, values: &[F8E4M3]) -> Self::Vector {
+        self.widen_lanes(values)
+    }
+
+    /// Widens the first `LANES` values.
+    #[inline(always)]
+    fn widen_i8(self, values: &[i8]) -> Self::Vector {
         self.widen_lanes(values)
     }
 

@@ -11,6 +11,7 @@ impl<const N: usize, const REGISTERS: usize> Simd for Portable<N, REGISTERS> {
 
     const REGISTERS: usize = REGISTERS;
     const HAS_FMA: bool = false;
+    const WIDENS_CHEAPLY: bool = false;
 
     #[inline(never)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {

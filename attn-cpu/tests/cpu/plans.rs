@@ -19,9 +19,9 @@ fn it_is_registered_and_picks_its_first_family() {
 
 #[test]
 fn a_direct_call_cannot_plan_past_the_largest_head() {
-    let problem = Problem::new(&Attention::new(), placeholders(4, 4, 513)).unwrap();
+    let problem = Problem::new(&Attention::new(), placeholders(4, 4, 577)).unwrap();
     let error = cpu().plan(&problem, &Hints::new()).err().unwrap();
-    assert!(matches!(&error, Error::Unsupported { what, .. } if what.contains("513")), "{error}");
+    assert!(matches!(&error, Error::Unsupported { what, .. } if what.contains("577")), "{error}");
 }
 
 #[test]

@@ -121,7 +121,7 @@ impl<S: Simd> Product<'_, S> {
             // SAFETY: the caller vouches for the keys, and each arm stays below `vectors`.
             vector += unsafe {
                 match self.vectors - vector {
-                    4.. if S::REGISTERS >= 32 => self.add_tile::<M, 4>(key, vector, sums),
+                    4.. if const { S::REGISTERS >= 32 } => self.add_tile::<M, 4>(key, vector, sums),
                     2.. => self.add_tile::<M, 2>(key, vector, sums),
                     _ => self.add_tile::<M, 1>(key, vector, sums),
                 }

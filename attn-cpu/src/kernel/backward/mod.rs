@@ -12,8 +12,8 @@ mod tensors;
 mod worker;
 mod workspace;
 
-use attn_api::backend::{BackwardCall, BackwardKernel, BackwardProblem};
-use attn_api::{Result, View, ViewMut};
+use attn_api::backend::{BackwardCall, BackwardProblem};
+use attn_api::{View, ViewMut};
 
 use crate::simd::Simd;
 use crate::tensor::{Input, Output};
@@ -81,6 +81,30 @@ impl<'a> Job<'a> {
         }
     }
 
+    /// Zeroes `dq` of the heads that are off, and `dk` and `dv` of those that none of them reads.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may write these gradients.
+    unsafe fn zero_inactive(&self) {
+        let Some(active) = self.problem.active_heads() else { return };
+        let group = self.problem.group_size();
+        threads::share(active.len(), self.plan.threads, &|queue| {
+            while let Some(head) = queue.take() {
+                let is_dead = head % group == 0 && !self.problem.is_kv_active(head / group);
+                let heads = [
+                    (!active[head], &self.dq, head),
+                    (is_dead, &self.dk, head / group),
+                    (is_dead, &self.dv, head / group),
+                ];
+                for (_, gradient, head) in heads.into_iter().filter(|&(is_off, ..)| is_off) {
+                    // SAFETY: each head of each gradient falls to one index of the queue.
+                    unsafe { gradient.fill_head(head, 0.0) };
+                }
+            }
+        });
+    }
+
     /// Runs each task once, on some thread's worker, and returns when all are done.
     fn share<S: Simd, T: Sync>(
         &self,
@@ -99,36 +123,21 @@ impl<'a> Job<'a> {
     }
 }
 
-/// A planned backward pass on one instruction set.
-pub(crate) struct Backward<S> {
-    simd: S,
-    plan: BackwardPlan,
-}
-
-impl<S: Simd> Backward<S> {
-    pub(crate) fn new(simd: S, plan: BackwardPlan) -> Self {
-        Self { simd, plan }
-    }
-}
-
-impl<S: Simd> BackwardKernel for Backward<S> {
-    fn run(&mut self, mut call: BackwardCall<'_>) -> Result<()> {
-        let (simd, plan) = (self.simd, &self.plan);
-        let job = &Job::new(&mut call, plan);
-        // SAFETY: steps run one after another, and the tasks of each have what they write to
-        // themselves: a block of rows, a chunk of keys, or what the plan gives a task of a round.
-        unsafe {
-            job.share(simd, &plan.blocks, &[], &|worker, block| rows::prepare(worker, block));
-            job.share(simd, &plan.chunks, &[], &|_, chunk| keys::clear(job, chunk));
-            for round in &plan.rounds {
-                job.share(simd, round, &[], &|worker, task| worker.accumulate(task));
-            }
-            job.share(simd, &plan.blocks, &[], &|worker, block| rows::write(worker, block));
-            job.share(simd, &plan.chunks, &[], &|_, chunk| keys::write(simd, job, chunk));
-            keys::zero_unused(simd, job);
-            rows::write_sinks(simd, job);
-            plan.tensors.iter().for_each(|pass| pass.run(simd, job));
+pub(crate) fn run<S: Simd>(simd: S, plan: &BackwardPlan, mut call: BackwardCall<'_>) {
+    let job = &Job::new(&mut call, plan);
+    // SAFETY: steps run one after another, and the tasks of each have what they write to
+    // themselves: a block of rows, a chunk of keys, or what the plan gives a task of a round.
+    unsafe {
+        job.share(simd, &plan.blocks, &[], &|worker, block| rows::prepare(worker, block));
+        job.share(simd, &plan.chunks, &[], &|_, chunk| keys::clear(job, chunk));
+        for round in &plan.rounds {
+            job.share(simd, round, &[], &|worker, task| worker.accumulate(task));
         }
-        Ok(())
+        job.share(simd, &plan.blocks, &[], &|worker, block| rows::write(worker, block));
+        job.share(simd, &plan.chunks, &[], &|_, chunk| keys::write(simd, job, chunk));
+        keys::zero_unused(simd, job);
+        job.zero_inactive();
+        rows::write_sinks(simd, job);
+        plan.tensors.iter().for_each(|pass| pass.run(simd, job));
     }
 }

@@ -103,7 +103,7 @@ impl BackwardPlan {
         let (rows, keys) = hints.tile().unwrap_or_else(|| cache_sized_tile(sizes));
         let forward = Plan::new(problem, &Hints::new().with_tile(rows, keys).with_splits(1))?;
         let tiles = forward.schedule.tiles();
-        let longest = problem.k().shape()[2];
+        let longest = problem.longest_keys();
         let tile_work = 5 * (forward.rows + 8) * keys.min(longest) * (sizes[0] + sizes[1]) / 2;
         let threads = tiles.saturating_mul(tile_work as u64) / WORK_PER_THREAD;
 
@@ -128,9 +128,12 @@ impl BackwardPlan {
         let mut rest = &items[..];
         for sequence in problem.sequences().filter(|s| s.rows() > 0 || s.kv_len() > 0) {
             let group = problem.group_size();
-            let count = plan.tiling().row_tiles(&sequence) * group / plan.tiling().folded_heads();
-            for index in 0..problem.kv_heads() {
-                let items = rest.split_off(..count).expect("every row tile has an item");
+            for index in (0..problem.kv_heads()).filter(|&index| problem.is_kv_active(index)) {
+                let count = rest.partition_point(|item| {
+                    let tile = item.row_tile();
+                    (tile.sequence(), tile.head() / group) <= (sequence.index(), index)
+                });
+                let items = rest.split_off(..count).expect("that many were found");
                 let own: u64 = items.iter().map(|item| item.tiles() as u64).sum();
                 let tasks = (own * TASKS as u64).div_ceil(tiles.max(1)) as usize;
                 let lens = [sequence.q_len() * group, sequence.kv_len()];

@@ -61,14 +61,14 @@ pub(super) unsafe fn prepare<S: Simd>(worker: &mut Worker<'_, S>, block: &RowBlo
     let (out, d_out) = worker.panels.by_rows[1].vectors.split_at_mut(vectors);
     for (row, query) in worker.queries[..live].iter().enumerate() {
         let (batch, position) = (sequence.q_batch(), sequence.q_start() + query.row);
-        let at = [batch, query.head, position, 0];
+        let at = [batch, query.out_head, position, 0];
         let lse = job.lse.float(at);
         if lse == f32::NEG_INFINITY {
             set::<S>(statistics, row, EMPTY);
             continue;
         }
-        job.out.rows(batch, query.head, position..position + 1).pack(simd, out, vectors);
-        job.d_out.rows(batch, query.head, position..position + 1).pack(simd, d_out, vectors);
+        job.out.rows(batch, query.out_head, position..position + 1).pack(simd, out, vectors);
+        job.d_out.rows(batch, query.out_head, position..position + 1).pack(simd, d_out, vectors);
         let delta = dot(simd, out, d_out) - job.d_lse.map_or(0.0, |d_lse| d_lse.float(at));
         set::<S>(statistics, row, [-lse, 0.0, 1.0, delta]);
     }

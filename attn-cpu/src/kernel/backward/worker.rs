@@ -157,6 +157,9 @@ impl<'a, S: Simd> Worker<'a, S> {
             return;
         }
         let (sequence, live) = self.list(block);
+        if live == 0 {
+            return;
+        }
         let Self { job, ref queries, ref mut packed, ref mut panels } = *self;
         let (simd, queries, size) = (panels.state.simd, &queries[..live], job.plan.tiling().keys());
         let (kv_head, band) = (queries[0].head / job.problem.group_size(), band_of(queries));
@@ -258,7 +261,8 @@ impl<'a, S: Simd> Panels<'a, S> {
                     continue;
                 };
                 let position = sequence.q_start() + query.row;
-                let stored = input.rows(sequence.q_batch(), query.head, position..position + 1);
+                let head = [query.head, query.out_head][tensor];
+                let stored = input.rows(sequence.q_batch(), head, position..position + 1);
                 stored.pack(simd, by_rows.line(row), vectors);
             }
             vectorized!(simd, {
@@ -282,7 +286,7 @@ impl<'a, S: Simd> Panels<'a, S> {
         let State { simd, sizes, ref mut q, ref mut scores, .. } = self.state;
         let count = visit.panel.queries.len().div_ceil(S::LANES);
         let (q, scores) = (q.from(visit.panel.first_line, 0), scores.from(0, 0));
-        outer::scores(simd, count, q, visit.keys, sizes[0], scores, &mut Ahead::new(None));
+        outer::scores(simd, count, q, visit.keys, sizes[0], scores, &mut Ahead::default());
     }
 
     /// Leaves the weights, after dropout, in the state's scores, and the changed scores' gradients
@@ -292,7 +296,7 @@ impl<'a, S: Simd> Panels<'a, S> {
         let (Visit { panel, steps, .. }, state) = (visit, &mut self.state);
         let (simd, len, lines) = (state.simd, steps.len(), panel.queries.chunks(S::LANES));
         let (d_out, gradients) = (state.out.from(panel.first_line, 0), self.gradients.from(0, 0));
-        let ahead = &mut Ahead::new(None);
+        let ahead = &mut Ahead::default();
         outer::scores(simd, lines.len(), d_out, visit.values, state.sizes[1], gradients, ahead);
 
         for (line, queries) in lines.enumerate() {
@@ -338,6 +342,6 @@ impl<'a, S: Simd> Panels<'a, S> {
         let mut ones = [bytemuck::Zeroable::zeroed(); PANEL];
         rows::fill(&mut ones, 1.0);
         let (ones, gradients) = (&ones[..lines.len()], self.gradients.from(0, 0));
-        outer::accumulate(simd, ones, gradients, *keys, dq, &mut Ahead::new(None));
+        outer::accumulate(simd, ones, gradients, *keys, dq, &mut Ahead::default());
     }
 }

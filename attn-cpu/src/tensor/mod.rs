@@ -2,15 +2,19 @@
 //!
 //! Every index is checked against the shape here, once for a row or a block of rows.
 
+mod output;
+mod rows;
+
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use attn_api::backend::Operand;
 use attn_api::{DType, View};
-use half::{bf16, f16};
 
-use crate::element::{Element, round_to_bf16, with_element};
-use crate::simd::{CACHE_LINE, Simd, vectorized};
+use crate::element::{Element, with_element};
+use crate::simd::{CACHE_LINE, Simd};
+pub(crate) use output::Output;
+pub(crate) use rows::{RowList, Rows};
 
 /// A tensor that a call reads.
 #[derive(Clone, Copy)]
@@ -79,7 +83,19 @@ impl<'a> Input<'a> {
         assert!(batch < self.shape[0] && head < self.shape[1]);
         assert!(positions.start < positions.end && positions.end <= self.shape[2]);
         let first = self.along(3, [batch, head, positions.start, 0], self.shape[3]);
-        Rows { first, count: positions.len(), stride: self.strides[2] }
+        Rows::even(first, positions.len(), self.strides[2])
+    }
+
+    /// The features of one position.
+    #[inline(always)]
+    fn row(&self, [batch, head, position]: [usize; 3]) -> Row<'a> {
+        assert!(batch < self.shape[0] && head < self.shape[1] && position < self.shape[2]);
+        self.along(3, [batch, head, position, 0], self.shape[3])
+    }
+
+    /// Widens the features of one position into the start of `out`, with no family's vectors.
+    pub(crate) fn read_row(&self, at: [usize; 3], out: &mut [f32]) {
+        with_element!(self.dtype, T => self.row(at).map(out, T::widen));
     }
 }
 
@@ -153,136 +169,6 @@ impl<'a> Row<'a> {
         if let [.., last] = &mut out[whole..] {
             *last = simd.zero();
             rest.map(bytemuck::cast_slice_mut(&mut out[whole..]), T::widen);
-        }
-    }
-}
-
-/// Evenly spaced rows: a tile of keys or values, where they are stored or after packing.
-#[derive(Clone, Copy)]
-pub(crate) struct Rows<'a> {
-    first: Row<'a>,
-    count: usize,
-    /// In bytes.
-    stride: isize,
-}
-
-impl<'a> Rows<'a> {
-    #[inline(always)]
-    pub(crate) fn count(&self) -> usize {
-        self.count
-    }
-
-    #[inline(always)]
-    pub(crate) fn dtype(&self) -> DType {
-        self.first.dtype
-    }
-
-    /// Elements in each row.
-    #[inline(always)]
-    pub(crate) fn width(&self) -> usize {
-        self.first.len
-    }
-
-    /// Bytes from one row to the next.
-    #[inline(always)]
-    pub(crate) fn stride(&self) -> isize {
-        self.stride
-    }
-
-    /// Where a row starts, or would if there were that many.
-    #[inline(always)]
-    pub(crate) fn address(&self, row: usize) -> *const u8 {
-        self.first.start.wrapping_offset((row as isize).wrapping_mul(self.stride))
-    }
-
-    /// Whether each row is a whole number of vectors with no gaps.
-    #[inline(always)]
-    pub(crate) fn is_vectors<S: Simd>(&self) -> bool {
-        self.first.stride == self.dtype().size() as isize && self.width().is_multiple_of(S::LANES)
-    }
-
-    #[inline(always)]
-    pub(crate) fn slice(&self, rows: Range<usize>) -> Self {
-        assert!(rows.start < rows.end && rows.end <= self.count);
-        let first = Row { start: self.address(rows.start), ..self.first };
-        Self { first, count: rows.len(), ..*self }
-    }
-
-    /// Widens the rows into `out`, `stride` vectors apart, each padded with 0 to whole vectors.
-    pub(crate) fn pack<S: Simd>(self, simd: S, out: &mut [S::Vector], stride: usize) -> Rows<'_> {
-        let vectors = self.width().div_ceil(S::LANES);
-        assert!(vectors <= stride && self.count * stride <= out.len());
-        let rows = out.chunks_exact_mut(stride).take(self.count);
-        with_element!(self.dtype(), T => vectorized!(simd, {
-            for (index, out) in rows.enumerate() {
-                Row { start: self.address(index), ..self.first }.widen::<S, T>(simd, out);
-            }
-        }));
-        let first = Row {
-            start: out.as_ptr().cast(),
-            dtype: DType::F32,
-            len: vectors * S::LANES,
-            stride: size_of::<f32>() as isize,
-            borrow: PhantomData,
-        };
-        Rows { first, count: self.count, stride: (stride * size_of::<S::Vector>()) as isize }
-    }
-}
-
-/// A tensor that the threads of a call write, each its own rows.
-pub(crate) struct Output<'a>(Input<'a>);
-
-impl Output<'_> {
-    /// # Safety
-    ///
-    /// `start` and `operand` must describe f32, f16 or bf16 elements that do not overlap, and that
-    /// nothing else touches while the result lives.
-    pub(crate) unsafe fn new(start: *mut u8, operand: &Operand) -> Self {
-        Self(Input::at(start, operand))
-    }
-
-    /// Rounds the first values of `row` into the features of one position.
-    ///
-    /// # Safety
-    ///
-    /// No other thread may write this position.
-    #[inline(always)]
-    pub(crate) unsafe fn write<S: Simd>(&self, simd: S, at: [usize; 3], row: &[S::Vector]) {
-        let to = self.0.rows(at[0], at[1], at[2]..at[2] + 1).first;
-        let values: &[f32] = &bytemuck::cast_slice(row)[..to.len];
-        // SAFETY: the caller has this row to itself, and each arm has the row's type.
-        unsafe {
-            match to.dtype {
-                DType::F32 => store(to, values, |value| value),
-                DType::BF16 => store::<bf16>(to, values, round_to_bf16),
-                DType::F16 if to.stride == 2 && to.len.is_multiple_of(S::LANES) => {
-                    let out = std::slice::from_raw_parts_mut(to.start.cast_mut().cast(), to.len);
-                    for (out, &vector) in out.chunks_exact_mut(S::LANES).zip(row) {
-                        simd.round_to_f16(vector, out);
-                    }
-                }
-                DType::F16 => store(to, values, f16::from_f32),
-                other => unreachable!("the plan let {other} through as an output type"),
-            }
-        }
-    }
-}
-
-/// # Safety
-///
-/// `to` must be at least `values.len()` writable elements of `T` that no other thread touches.
-#[inline(always)]
-unsafe fn store<T>(to: Row<'_>, values: &[f32], round: impl Fn(f32) -> T) {
-    let start = to.start.cast_mut().cast::<T>();
-    if to.stride == size_of::<T>() as isize {
-        for (index, &value) in values.iter().enumerate() {
-            // SAFETY: this is element `index` of the row.
-            unsafe { start.add(index).write(round(value)) }
-        }
-    } else {
-        for (index, &value) in values.iter().enumerate() {
-            // SAFETY: as above.
-            unsafe { start.byte_offset(index as isize * to.stride).write(round(value)) }
         }
     }
 }
