@@ -6,6 +6,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
 use crate::Result;
+use crate::storage::POISON;
 
 /// An immutable row-major tensor in host memory. Cloning it is cheap.
 #[derive(Clone)]
@@ -41,6 +42,7 @@ impl HostTensor {
             DType::F16 => fill(bytes, value, f16::from_f32),
             DType::BF16 => fill(bytes, value, bf16::from_f32),
             DType::F8E4M3 => fill(bytes, value, F8E4M3::from_f32),
+            DType::I8 => fill(bytes, value, |x| x.round_ties_even() as i8),
             DType::I32 => fill(bytes, value, |x| x as i32),
             DType::I64 => fill(bytes, value, |x| x as i64),
             _ => fill(bytes, value, |x| u8::from(x != 0.0)),
@@ -57,6 +59,32 @@ impl HostTensor {
         let mut words = try_repeat(0_u64, layout.byte_len().div_ceil(8))?;
         fill(&mut cast_slice_mut(&mut words)[..layout.byte_len()]);
         Ok(Self { layout, words: Arc::new(words) })
+    }
+
+    /// A tensor whose row `[batch, head, position]` is the start of the row `source` gives for it,
+    /// or NaN where it gives none. Axes of size 1 broadcast.
+    pub(crate) fn gather(
+        &self,
+        shape: [usize; 4],
+        source: impl Fn([usize; 3]) -> Option<[usize; 3]>,
+    ) -> Result<Self> {
+        let size = self.dtype().size();
+        Self::filled(self.dtype(), &shape, |bytes| {
+            for (row, to) in bytes.chunks_mut((shape[3] * size).max(1)).enumerate() {
+                let [at @ .., _] = unravel(row * shape[3], shape);
+                match source(at).map(|[a, b, c]| self.place(&[a, b, c, 0]) * size) {
+                    Some(start) => to.copy_from_slice(&self.bytes()[start..][..to.len()]),
+                    None => to.fill(POISON),
+                }
+            }
+        })
+    }
+
+    /// The same elements, with a feature axis of size 1 if this is an LSE.
+    pub(crate) fn with_features(&self) -> Self {
+        let &[batch, heads, rows] = self.shape() else { return self.clone() };
+        let layout = Layout::new(self.dtype(), &[batch, heads, rows, 1]);
+        Self { layout: layout.expect("it has as many elements"), words: self.words.clone() }
     }
 
     /// The element type.
@@ -103,6 +131,7 @@ impl HostTensor {
             DType::F16 => cast_slice::<_, f16>(words)[index].to_f32().into(),
             DType::BF16 => cast_slice::<_, bf16>(words)[index].to_f32().into(),
             DType::F8E4M3 => cast_slice::<_, F8E4M3>(words)[index].to_f32().into(),
+            DType::I8 => cast_slice::<_, i8>(words)[index].into(),
             DType::I32 => cast_slice::<_, i32>(words)[index].into(),
             DType::I64 => cast_slice::<_, i64>(words)[index] as f64,
             _ => cast_slice::<_, u8>(words)[index].into(),
@@ -131,6 +160,17 @@ impl HostTensor {
 impl fmt::Debug for HostTensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{:?}", self.dtype(), self.shape())
+    }
+}
+
+/// What `value` becomes in a tensor of a float type or of int8.
+pub(crate) fn rounded(dtype: DType, value: f32) -> f32 {
+    match dtype {
+        DType::F16 => f16::from_f32(value).to_f32(),
+        DType::BF16 => bf16::from_f32(value).to_f32(),
+        DType::F8E4M3 => F8E4M3::from_f32(value).to_f32(),
+        DType::I8 => (value.round_ties_even() as i8).into(),
+        _ => value,
     }
 }
 

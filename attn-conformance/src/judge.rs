@@ -225,13 +225,13 @@ impl Reference {
 }
 
 #[derive(Default)]
-struct Verdict {
+pub(crate) struct Verdict {
     accuracy: Accuracy,
     complaints: Vec<String>,
 }
 
 impl Verdict {
-    fn compare(
+    pub(crate) fn compare(
         &mut self,
         name: &str,
         tensor: &HostTensor,
@@ -258,7 +258,7 @@ impl Verdict {
         self.complaints.extend(complaint(name, tensor, &wrong, judged));
     }
 
-    fn finish(self) -> Result<Accuracy> {
+    pub(crate) fn finish(self) -> Result<Accuracy> {
         if self.complaints.is_empty() {
             return Ok(self.accuracy);
         }
@@ -294,6 +294,7 @@ fn complaint(
         "dk" | "dv" => &["batch", "head", "key", "feature"],
         "d_bias" => &["batch", "head", "row", "key"][4 - rank..],
         "d_sinks" => &["head"],
+        _ if name.contains("pool") => &["page", "head", "slot", "feature"],
         _ if name.starts_with("d_table") => &["axis 0", "axis 1", "axis 2", "axis 3"],
         _ => &["batch", "head", "row", "feature"],
     };

@@ -48,6 +48,8 @@ impl Case {
         let mut case = self.clone();
         // A bias of -inf hides a key too, but no schedule knows of it.
         case.options.bias = None;
+        (case.options.active_heads, case.options.is_compact) = (None, false);
+        (case.options.d_out, case.options.d_lse) = (None, None);
         Census::take(&case)?.check(|_| None)
     }
 }

@@ -55,10 +55,26 @@ pub struct Resident {
     backend: Arc<dyn AttentionBackend>,
     case: Case,
     attention: Attention<Placed>,
-    inputs: [Placed; 3],
+    inputs: Inputs,
     d_out: Option<Placed>,
     d_lse: Option<Placed>,
     results: Results,
+}
+
+struct Inputs {
+    q: Placed,
+    k: Placed,
+    /// Absent if the values are the first `value_size` features of the keys.
+    v: Option<Placed>,
+    value_size: usize,
+}
+
+impl Inputs {
+    fn views(&self) -> attn_api::Result<[View<'_>; 3]> {
+        let k = self.k.view()?;
+        let v = self.v.as_ref().map_or_else(|| k.narrow(3, 0, self.value_size), Placed::view)?;
+        Ok([self.q.view()?, k, v])
+    }
 }
 
 /// Everything that a run may write.
@@ -113,9 +129,15 @@ impl Case {
     pub fn upload(&self, backend: &Arc<dyn AttentionBackend>) -> Result<Resident> {
         self.problem()?;
         let place = |role, tensor: &_| Placed::input(&**backend, tensor, self.storage_of(role));
+        let (attention, [k, v]) = self.as_stored()?;
         Ok(Resident {
-            attention: self.attention().try_map(place)?,
-            inputs: [place("q", &self.q)?, place("k", &self.k)?, place("v", &self.v)?],
+            attention: attention.try_map(place)?,
+            inputs: Inputs {
+                q: place("q", &self.q)?,
+                k: place("k", &k)?,
+                v: (!self.options.has_values_in_keys).then(|| place("v", &v)).transpose()?,
+                value_size: v.shape()[3],
+            },
             d_out: self.options.d_out.as_ref().map(|d_out| place("d_out", d_out)).transpose()?,
             d_lse: self.options.d_lse.as_ref().map(|d_lse| place("d_lse", d_lse)).transpose()?,
             results: Results::poisoned(&**backend, self)?,
@@ -137,6 +159,12 @@ impl Resident {
     pub fn run(&mut self, plan: &mut Plan) -> attn_api::Result<()> {
         let (attention, tensors) = self.call()?;
         plan.run(&attention, tensors)
+    }
+
+    /// [Updates](Plan::update) a plan that another case made, to this one's sequences and pages.
+    pub fn update(&mut self, plan: &mut Plan) -> attn_api::Result<()> {
+        let (attention, tensors) = self.call()?;
+        plan.update(&attention, tensors)
     }
 
     /// Plans the backward pass of a case that has a [`d_out`](Case::d_out), following `hints`.
@@ -181,6 +209,15 @@ impl Resident {
         self.lend(workspace)
     }
 
+    /// Gives the backward pass this output and LSE, in place of the last run's.
+    pub(crate) fn start_from(&mut self, forward: &Outputs) -> Result<()> {
+        let place = |name| {
+            Placed::input(&*self.backend, forward.require(name)?, self.case.storage_of(name))
+        };
+        (self.results.out, self.results.lse) = (place("out")?, Some(place("lse")?));
+        Ok(())
+    }
+
     fn lend(&mut self, workspace: Option<usize>) -> Result<()> {
         let place = |bytes| Placed::output(&*self.backend, DType::Bool, &[bytes], Storage::Packed);
         self.results.workspace = workspace.map(place).transpose()?;
@@ -200,8 +237,9 @@ impl Resident {
     }
 
     fn call(&mut self) -> attn_api::Result<(Attention<View<'_>>, Tensors<'_>)> {
-        let ([q, k, v], Results { out, lse, workspace, .. }) = (&self.inputs, &mut self.results);
-        let mut tensors = Tensors::new(q.view()?, k.view()?, v.view()?, out.view_mut()?);
+        let ([q, k, v], Results { out, lse, workspace, .. }) =
+            (self.inputs.views()?, &mut self.results);
+        let mut tensors = Tensors::new(q, k, v, out.view_mut()?);
         if let Some(lse) = lse {
             tensors = tensors.lse(lse.view_mut()?);
         }
@@ -218,10 +256,9 @@ impl Resident {
         else {
             return Err(no_d_out());
         };
-        let [q, k, v] = self.inputs.each_ref().map(Placed::view);
+        let inputs = self.inputs.views()?;
         let results = [dq.view_mut()?, dk.view_mut()?, dv.view_mut()?];
-        let mut call =
-            Gradients::new([q?, k?, v?], out.view()?, lse.view()?, d_out.view()?, results);
+        let mut call = Gradients::new(inputs, out.view()?, lse.view()?, d_out.view()?, results);
         for (which, placed) in others {
             call = match *which {
                 Trained::Bias => call.d_bias(placed.view_mut()?),

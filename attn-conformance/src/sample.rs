@@ -17,8 +17,11 @@ impl Case {
         let cost = |sequence| self.keys(sequence).len;
         let len = |sequence| Some(self.queries(sequence)).filter(|span| span.len > 0);
         let len = |sequence| len(sequence).map_or(0, |span: Span| span.capacity);
-        for ([sequence, head], rows) in self.pick(rows, self.q.shape()[1], len, cost) {
-            reference.add(self, sequence, head, &rows);
+        let (active, inactive) = self.heads();
+        for heads in [active, inactive] {
+            for ([sequence, head], rows) in self.pick(rows, &heads, len, cost) {
+                reference.add(self, sequence, head, &rows);
+            }
         }
         reference
     }
@@ -28,14 +31,19 @@ impl Case {
         let (q_heads, kv_heads) = (self.q.shape()[1], self.k.shape()[1]);
         let rows = |sequence| self.queries(sequence).len;
         let keys = |sequence| self.keys(sequence).len;
-        for (head, rows) in self.pick(count, q_heads, rows, keys) {
+        for (head, rows) in self.pick(count, &self.heads().0, rows, keys) {
             reference.add_rows(self, forward, head, &rows);
         }
         let group_rows = |sequence| rows(sequence) * (q_heads / kv_heads);
-        for (head, keys) in self.pick(count, kv_heads, keys, group_rows) {
+        for (head, keys) in self.pick(count, &Vec::from_iter(0..kv_heads), keys, group_rows) {
             reference.add_group(self, forward, head, &keys, |_, _, _| {});
         }
         reference
+    }
+
+    /// The query heads that are on, and those that are off.
+    fn heads(&self) -> (Vec<usize>, Vec<usize>) {
+        (0..self.q.shape()[1]).partition(|&head| self.is_active(head))
     }
 
     /// About `count` positions, as lists for some sequences and heads. Each head of a sequence has
@@ -43,7 +51,7 @@ impl Case {
     fn pick(
         &self,
         count: usize,
-        heads: usize,
+        heads: &[usize],
         len: impl Fn(usize) -> usize,
         cost: impl Fn(usize) -> usize,
     ) -> Vec<([usize; 2], Vec<usize>)> {
@@ -59,10 +67,13 @@ impl Case {
             (0..self.sequences()).filter(|&sequence| len(sequence) > 0).collect();
         let longest = live.iter().map(|&sequence| cost(sequence)).max().unwrap_or(0);
         let head_cost = (longest * (self.k.shape()[3] + self.v.shape()[3])).max(1);
-        let chosen = spread(live.len() * heads, (BUDGET / head_cost).min(count / 4).max(4));
+        let chosen = spread(live.len() * heads.len(), (BUDGET / head_cost).min(count / 4).max(4));
         let positions = |&index: &usize| {
-            let sequence = live[index / heads];
-            ([sequence, index % heads], spread(len(sequence), count.div_ceil(chosen.len())))
+            let sequence = live[index / heads.len()];
+            (
+                [sequence, heads[index % heads.len()]],
+                spread(len(sequence), count.div_ceil(chosen.len())),
+            )
         };
         chosen.iter().map(positions).collect()
     }

@@ -6,7 +6,7 @@ use crate::host_tensor::{try_repeat, unravel};
 use crate::{Error, HostTensor, Result};
 
 /// A NaN in every float type, and true in a mask.
-const POISON: u8 = 0xff;
+pub(crate) const POISON: u8 = 0xff;
 /// Poisoned bytes before and after each tensor. It keeps every alignment that a device asks for.
 const GUARD_BYTES: usize = 256;
 

@@ -48,6 +48,11 @@ impl Rounding {
     pub(crate) fn error(self, size: f64) -> f64 {
         (self.relative * size).max(self.absolute)
     }
+
+    /// Adds this rounding to the `error` that a value has before it.
+    pub(crate) fn after(self, value: f64, error: f64) -> f64 {
+        error + self.error(value.abs() + error)
+    }
 }
 
 /// The error sources of one problem.
@@ -82,7 +87,7 @@ impl Tolerance {
 
     /// Adds the output's own rounding to the `error` of a value before it.
     pub(crate) fn output(&self, want: f64, error: f64) -> f64 {
-        error + self.output.error(want.abs() + error)
+        self.output.after(want, error)
     }
 
     /// The error of an LSE over `keys` exact scores.

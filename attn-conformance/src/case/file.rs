@@ -11,9 +11,25 @@ use safetensors::tensor::TensorView;
 use super::stored::{FLOATS, Parsed, Stored, whole};
 use crate::{Case, Error, HostTensor, Outputs, Result};
 
-const TENSORS: [&str; 17] = [
-    "q", "k", "v", "bias", "mask", "kv_len", "q_offset", "alibi", "sinks", "d_out", "out", "lse",
-    "dq", "dk", "dv", "d_bias", "d_sinks",
+const TENSORS: [&str; 18] = [
+    "q",
+    "k",
+    "v",
+    "bias",
+    "mask",
+    "kv_len",
+    "q_offset",
+    "alibi",
+    "sinks",
+    "active_heads",
+    "d_out",
+    "out",
+    "lse",
+    "dq",
+    "dk",
+    "dv",
+    "d_bias",
+    "d_sinks",
 ];
 const OPTIONS: [&str; 5] = ["scale", "softcap", "window_left", "window_right", "causal"];
 /// Each with the tensor that it is the gradient of.
@@ -101,6 +117,7 @@ fn parse(bytes: &[u8]) -> Parsed<Case> {
     options.mask = tensor("mask").map(|mask| mask.truths()).transpose()?;
     options.sinks = tensor("sinks").map(|sinks| sinks.per_head(heads)).transpose()?;
     options.alibi = tensor("alibi").map(|a| a.per_head(heads)).transpose()?.map(|a| a.to_f32());
+    options.active_heads = tensor("active_heads").map(|t| t.head_flags(heads)).transpose()?;
     options.q_offsets = tensor("q_offset").map(|t| t.per_sequence(batch)).transpose()?;
     if let Some(lens) = tensor("kv_len") {
         let length =
@@ -144,7 +161,6 @@ fn check_tensor_name(name: &str) -> Parsed<()> {
         _ if OPTIONS.contains(&name) => {
             format!("`{name}` is saved as a tensor, but belongs in the metadata, as text")
         }
-        "active_heads" => "`active_heads` is not supported: every head is computed".into(),
         _ => format!("unknown tensor `{}`; known: {}", name.escape_debug(), TENSORS.join(", ")),
     })
 }

@@ -2,6 +2,7 @@
 
 mod file;
 mod random;
+mod serving;
 mod stored;
 mod training;
 
@@ -15,6 +16,7 @@ use attn_api::{Attention, DType, Layout, SparseMask, Tensors, View, ViewMut};
 pub use file::case_files;
 pub use random::Shape;
 pub(crate) use random::normal;
+pub(crate) use serving::{Paging, largest_code};
 pub(crate) use training::{Trained, no_d_out};
 
 use crate::reference::Dropout;
@@ -112,6 +114,11 @@ pub(crate) struct Options {
     pub(crate) key_padding: Option<HostTensor>,
     pub(crate) sinks: Option<HostTensor>,
     pub(crate) input_scales: Option<[HostTensor; 3]>,
+    pub(crate) kv_scales: Option<[HostTensor; 2]>,
+    pub(crate) paging: Option<Paging>,
+    pub(crate) has_values_in_keys: bool,
+    pub(crate) active_heads: Option<Vec<bool>>,
+    pub(crate) is_compact: bool,
     pub(crate) dropout: Option<Dropout>,
     pub(crate) d_out: Option<HostTensor>,
     pub(crate) d_lse: Option<HostTensor>,
@@ -181,6 +188,8 @@ impl Case {
         sinks(logits: HostTensor) => sinks;
         /// See [`Attention::input_scales`]. They are in the order `q`, `k`, `v`.
         input_scales(scales: [HostTensor; 3]) => input_scales;
+        /// See [`Attention::active_heads`].
+        active_heads(active: &[bool]) => active_heads;
         /// Adds a backward pass, with this gradient arriving at the output. It gives the gradients
         /// of `q`, `k` and `v`, and of the bias and the sinks if there are any.
         d_out(gradient: HostTensor) => d_out;
@@ -248,10 +257,10 @@ impl Case {
 
     pub(crate) fn out_shape(&self) -> [usize; 4] {
         let [batch, heads, rows, _] = self.q.four_axes();
-        [batch, heads, rows, self.v.four_axes()[3]]
+        [batch, self.out_head(heads), rows, self.v.four_axes()[3]]
     }
 
-    /// The case as backends get it.
+    /// The options, over keys that are not yet in pages.
     pub(crate) fn attention(&self) -> Attention<HostTensor> {
         let (options, mut attention) = (&self.options, self.traced.clone());
         macro_rules! pass_on {
@@ -275,6 +284,13 @@ impl Case {
             &options.mask => mask_tensor,
             &options.key_padding => key_padding,
             &options.sinks => sinks,
+            &options.active_heads => active_heads,
+        }
+        if let Some([k, v]) = &options.kv_scales {
+            attention = attention.kv_scales(k, v);
+        }
+        if options.is_compact {
+            attention = attention.compact_output();
         }
         if let Some([q, k, v]) = &options.input_scales {
             attention = attention.input_scales(q, k, v);
@@ -321,9 +337,11 @@ impl fmt::Debug for Case {
         }
         show!(scale, softcap, alibi, window_left, window_right, q_lens, kv_lens, q_offsets);
         show!(q_bounds, kv_bounds, bias, mask, key_padding, sinks, input_scales);
-        show!(dropout, d_out, d_lse);
+        show!(kv_scales, paging, active_heads, dropout, d_out, d_lse);
         let flags = [
             (self.options.causal, "causal"),
+            (self.options.has_values_in_keys, "values in keys"),
+            (self.options.is_compact, "a compact output"),
             (!self.predicates.is_empty(), "a mask expression"),
             (!self.score_changes.is_empty(), "a score expression"),
         ];

@@ -67,6 +67,16 @@ impl Stored<'_> {
         self.copy(&[heads]).unwrap_or_else(|| self.converted(DType::F32, &[heads], |x| x as f32))
     }
 
+    /// A truth value for each head. Other numbers are refused, since they may be heads' indices.
+    pub(super) fn head_flags(&self, heads: usize) -> Parsed<Vec<bool>> {
+        self.check_list(heads, "query head")?;
+        let flag = |number: f64| match number {
+            0.0 | 1.0 => Ok(number == 1.0),
+            _ => Err(format!("`{}` holds {number}, not true, false, 1 or 0", self.name)),
+        };
+        self.numbers()?.into_iter().map(flag).collect()
+    }
+
     /// One whole number for each sequence, or one for them all.
     pub(super) fn per_sequence(&self, batch: usize) -> Parsed<Vec<i64>> {
         if self.view.dtype() == Dtype::BOOL {

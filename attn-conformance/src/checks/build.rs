@@ -113,7 +113,7 @@ pub(super) fn bounds(lens: &[usize]) -> Vec<usize> {
 }
 
 impl Case {
-    /// Puts NaN in every query, key, value and `d_out` row that no sequence uses.
+    /// Puts NaN in every query, key, value and `d_out` row that no sequence or active head uses.
     pub(super) fn with_garbage(mut self) -> Result<Self> {
         let unused = |tensor: &HostTensor, span: fn(&Self, usize) -> crate::reference::Span| {
             let [batch, _, positions, _] = tensor.four_axes();
@@ -123,15 +123,29 @@ impl Case {
             }
             with_nans(tensor, |[batch, _, position, _]| is_unused[batch * positions + position])
         };
-        let d_out = self.options.d_out.as_ref().map(|d_out| unused(d_out, Self::queries));
+        let d_out = self.options.d_out.as_ref();
+        let d_out = d_out.map(|d_out| self.spoil_results(&unused(d_out, Self::queries)?));
         let d_out = d_out.transpose()?;
         (self.q, self.k, self.v) = (
-            unused(&self.q, Self::queries)?,
-            unused(&self.k, Self::keys)?,
-            unused(&self.v, Self::keys)?,
+            self.spoil_heads(&unused(&self.q, Self::queries)?)?,
+            self.spoil_heads(&unused(&self.k, Self::keys)?)?,
+            self.spoil_heads(&unused(&self.v, Self::keys)?)?,
         );
         self.options.d_out = d_out;
         Ok(self)
+    }
+
+    /// Puts NaN in each head of an input, or of an LSE, that no active query head reads.
+    fn spoil_heads(&self, tensor: &HostTensor) -> Result<HostTensor> {
+        let Some(active) = &self.options.active_heads else { return Ok(tensor.clone()) };
+        let groups = active.chunks(active.len() / tensor.shape()[1]);
+        let is_off: Vec<bool> = groups.map(|group| !group.contains(&true)).collect();
+        with_nans(tensor, |index| is_off[index[5 - tensor.shape().len()]])
+    }
+
+    /// The same for an output, an LSE or their gradients, which have no such heads if compact.
+    pub(crate) fn spoil_results(&self, tensor: &HostTensor) -> Result<HostTensor> {
+        if self.options.is_compact { Ok(tensor.clone()) } else { self.spoil_heads(tensor) }
     }
 
     /// Declares that each row's scores are equal or far apart, so no error of theirs is allowed for.

@@ -7,21 +7,27 @@
 mod backward;
 mod block_masks;
 pub(crate) mod build;
+mod caches;
 mod dropout;
 mod expressions;
+mod heads;
 mod layouts;
 mod library;
 mod numerics;
+mod operations;
 mod options;
+mod paging;
 mod probes;
 mod recipe;
 mod sequences;
 mod visibility;
 
-use attn_api::DType;
+use std::sync::Arc;
+
+use attn_api::{AttentionBackend, DType, Feature};
 
 use crate::reference::{GradientReference, Reference};
-use crate::{Case, Error, Result};
+use crate::{Accuracy, Case, Error, Result};
 
 static DTYPES: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::F8E4M3];
 /// The types that have gradients.
@@ -39,11 +45,24 @@ pub(crate) enum Procedure {
     SharedMemory(usize),
     /// Its rows are stored 2^30 elements apart.
     FarRows,
+    /// The plan is made for the case as this function changes it, and updated back and forth.
+    Updated(fn(Case) -> Case),
+    /// Under batch invariance, each of these sequences gives the same bits alone.
+    Alone(&'static [usize]),
+}
+
+type Script = dyn Fn(&Arc<dyn AttentionBackend>, DType) -> Result<Accuracy> + Send + Sync;
+
+pub(crate) enum Body {
+    /// One problem, which runs on every path.
+    Case(Box<dyn Fn(DType) -> Result<Case> + Send + Sync>),
+    /// Any calls and their judging, for a backend that lists these features.
+    Scenario(Vec<Feature>, Box<Script>),
 }
 
 pub(crate) struct Check {
     pub(crate) name: String,
-    pub(crate) build: Box<dyn Fn(DType) -> Result<Case> + Send + Sync>,
+    pub(crate) body: Body,
     pub(crate) dtypes: Vec<DType>,
     /// The split counts to force, besides the backend's own.
     pub(crate) splits: &'static [usize],
@@ -132,9 +151,23 @@ impl Checks {
         name: impl Into<String>,
         build: impl Fn(DType) -> Result<Case> + Send + Sync + 'static,
     ) -> &mut Check {
+        self.push(name.into(), Body::Case(Box::new(build)))
+    }
+
+    /// Adds a check that makes its own calls, once in each type but fp8.
+    fn scenario(
+        &mut self,
+        name: impl Into<String>,
+        needs: &[Feature],
+        run: impl Fn(&Arc<dyn AttentionBackend>, DType) -> Result<Accuracy> + Send + Sync + 'static,
+    ) -> &mut Check {
+        self.push(name.into(), Body::Scenario(needs.into(), Box::new(run))).only(&TRAINED)
+    }
+
+    fn push(&mut self, name: String, body: Body) -> &mut Check {
         self.0.push(Check {
-            name: name.into(),
-            build: Box::new(build),
+            name,
+            body,
             dtypes: DTYPES.into(),
             splits: &[],
             procedure: Procedure::Once,
@@ -159,6 +192,10 @@ pub(crate) fn all() -> Vec<Check> {
         block_masks::add,
         backward::add,
         dropout::add,
+        paging::add,
+        caches::add,
+        heads::add,
+        operations::add,
     ];
     let mut checks = Checks::default();
     groups.iter().for_each(|add| add(&mut checks));
@@ -183,7 +220,8 @@ mod tests {
     #[test]
     fn masks_agree_with_their_predicates_and_their_schedules() {
         for check in all().iter().filter(|check| check.name.contains("mask")) {
-            let checked = (check.build)(DType::F32).and_then(|case| case.check_masks());
+            let Body::Case(build) = &check.body else { continue };
+            let checked = build(DType::F32).and_then(|case| case.check_masks());
             checked.unwrap_or_else(|error| panic!("{}: {error}", check.name));
         }
     }

@@ -115,8 +115,9 @@ impl<'c> Keys<'c> {
         let seen = seen_keys(&kept);
 
         let arriving = case.options.d_out.as_ref().expect("the case has a backward pass");
-        let [q, d_out, out] =
-            [&case.q, arriving, &self.forward.out].map(|all| queries.rows(all, head, rows, 1.0));
+        let (q, out_head) = (queries.rows(&case.q, head, rows, 1.0), case.out_head(head));
+        let [d_out, out] =
+            [arriving, &self.forward.out].map(|all| queries.rows(all, out_head, rows, 1.0));
         let product = |left: &Array2<f64>, right: &Array2<f64>, factor: f64, relative: f64| {
             let right = right.slice(s![seen.clone(), ..]).reversed_axes();
             let sizes = left.mapv(f64::abs).dot(&right.mapv(f64::abs));
@@ -146,11 +147,11 @@ impl<'c> Keys<'c> {
         let (mut weights, mut d_dots) = (Inexact::zeros(shape), Inexact::zeros(shape));
         let mut slopes = Slopes::new();
         for (row, row_scores) in scores.values.axis_iter(Axis(0)).enumerate() {
-            let place = [queries.batch, head, queries.start + rows[row]];
+            let place = [queries.batch, out_head, queries.start + rows[row]];
             let mut totals = self.forward_totals(place, d_out.row(row), out.row(row));
             if self.which.len() == case.keys(self.sequence).len {
-                let errors = scores.errors.row(row);
-                self.make_exact(&mut totals, place, row_scores, errors, d_weights.values.row(row));
+                let (errors, d_weights) = (scores.errors.row(row), d_weights.values.row(row));
+                self.make_exact(&mut totals, (head, place), row_scores, errors, d_weights);
             }
             if case.sink(head) != f64::NEG_INFINITY {
                 let minus_delta = Wanted { value: -totals.delta.value, ..totals.delta };
@@ -217,12 +218,12 @@ impl<'c> Keys<'c> {
     fn make_exact(
         &self,
         totals: &mut RowTotals,
-        place: [usize; 3],
+        (head, place): (usize, [usize; 3]),
         scores: ArrayView1<f64>,
         score_errors: ArrayView1<f64>,
         d_weights: ArrayView1<f64>,
     ) {
-        let sink = self.case.sink(place[1]);
+        let sink = self.case.sink(head);
         let max = scores.fold(sink, |max, &score| max.max(score));
         if max == f64::NEG_INFINITY {
             return;

@@ -120,7 +120,7 @@ impl GradientReference {
         let [over_keys, over_rows] =
             [which.len(), group * rows.len()].map(|terms| keys.tolerance.sum(terms) / 2.0);
         let mut sums = [&case.k, &case.v].map(|t| Inexact::zeros((which.len(), t.shape()[3])));
-        for head in kv_head * group..(kv_head + 1) * group {
+        for head in (kv_head * group..(kv_head + 1) * group).filter(|&head| case.is_active(head)) {
             for rows in rows.chunks(BLOCK_ROWS) {
                 let block = keys.block(head, rows, &mut add);
                 let seen = s![block.seen, ..];
@@ -154,7 +154,7 @@ impl GradientReference {
         let elements = found.values.indexed_iter().map(|((row, feature), &value)| {
             let error = found.errors[[row, feature]] + summing * value.abs();
             let place = input.place(&[span.batch, head, span.start + rows[row], feature]);
-            (place, Wanted { value, allowed: error + rounding.error(value.abs() + error) })
+            (place, Wanted { value, allowed: rounding.after(value, error) })
         });
         self.gradients[index].1.extend(elements);
     }

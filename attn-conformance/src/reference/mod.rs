@@ -30,7 +30,7 @@ pub(crate) struct Wanted {
 }
 
 impl Wanted {
-    const fn exactly(value: f64) -> Self {
+    pub(crate) const fn exactly(value: f64) -> Self {
         Self { value, allowed: 0.0 }
     }
 }
@@ -69,6 +69,14 @@ impl Span {
         };
         let capacity = end - start;
         Self { batch, start, capacity, len: lens.as_ref().map_or(capacity, |lens| lens[sequence]) }
+    }
+
+    /// Its positions in use, as a batch of one.
+    pub(crate) fn cut(&self, tensor: &HostTensor) -> crate::Result<HostTensor> {
+        let [_, heads, _, size] = tensor.four_axes();
+        let source =
+            |[_, head, position]: [usize; 3]| Some([self.batch, head, self.start + position]);
+        tensor.gather([1, heads, self.len, size], source)
     }
 
     /// Some of its positions in one head, as rows of real values.
@@ -185,8 +193,12 @@ impl Reference {
 
     /// Adds some rows of one head of one sequence, given in rising order.
     pub(crate) fn add(&mut self, case: &Case, sequence: usize, head: usize, rows: &[usize]) {
-        let queries = case.queries(sequence);
-        let (used, padding) = rows.split_at(rows.partition_point(|&row| row < queries.len));
+        let (queries, is_active) = (case.queries(sequence), case.is_active(head));
+        if !is_active && case.options.is_compact {
+            return;
+        }
+        let in_use = rows.partition_point(|&row| is_active && row < queries.len);
+        let (used, padding) = rows.split_at(in_use);
         if !used.is_empty() {
             let head = Head::new(case, sequence, head);
             used.chunks(BLOCK_ROWS).for_each(|block| head.attend(block, self));
@@ -194,6 +206,7 @@ impl Reference {
         self.lse.extend(padding.iter().map(|_| Wanted::exactly(f64::NEG_INFINITY)));
         self.has_large_scores.resize(self.lse.len(), false);
         self.out.resize(self.lse.len() * case.v.shape()[3], Wanted::exactly(0.0));
+        let head = case.out_head(head);
         self.rows.extend(rows.iter().map(|row| [queries.batch, head, queries.start + row]));
     }
 }
@@ -230,8 +243,14 @@ impl<'c> Head<'c> {
         };
         let keys = case.keys(sequence);
         let used: Vec<usize> = (0..keys.len).collect();
-        let k = keys.rows(&case.k, kv_head, &used, factor(1, kv_head));
-        let v = keys.rows(&case.v, kv_head, &used, factor(2, kv_head));
+        let mut k = keys.rows(&case.k, kv_head, &used, factor(1, kv_head));
+        let mut v = keys.rows(&case.v, kv_head, &used, factor(2, kv_head));
+        for (codes, scales) in [&mut k, &mut v].into_iter().zip(options.kv_scales.iter().flatten())
+        {
+            for (key, mut row) in codes.rows_mut().into_iter().enumerate() {
+                row *= scales.at(&[keys.batch, kv_head, keys.start + key, 0]);
+            }
+        }
         Self {
             case,
             sequence,

@@ -1,5 +1,6 @@
 //! Runs every check on every path of a backend.
 
+mod batches;
 mod far_rows;
 mod report;
 mod trial;

@@ -5,16 +5,19 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use attn_api::Error::{Unsupported, UnusableHint};
-use attn_api::{AttentionBackend, Choice, DType, Hints};
+use attn_api::{AttentionBackend, Choice, DType, Feature, Hints};
 
 use super::far_rows::FarRows;
-use super::{Failure, Report};
-use crate::checks::{Check, Procedure};
+use super::{Failure, Report, batches};
+use crate::checks::{Body, Check, Procedure};
 use crate::reference::{GradientReference, Reference};
 use crate::{Accuracy, Case, Error, Outputs, Resident, Result};
 
 /// Every GPU backend can fit its largest head size in this much shared memory.
 const USUAL_SHARED_MEMORY: usize = 48 << 10;
+
+/// What a report counts scenarios under, since they belong to no kernel family.
+const OPERATIONS: &str = "operations";
 
 pub(super) struct Trial<'a> {
     pub(super) backend: &'a Arc<dyn AttentionBackend>,
@@ -38,11 +41,49 @@ struct Subject<'c> {
 
 impl Trial<'_> {
     pub(super) fn run(mut self, dtype: DType) -> Report {
-        let case = (self.check.build)(dtype).expect("the suite's own cases are valid");
+        let case = match &self.check.body {
+            Body::Case(build) => build(dtype).expect("the suite's own cases are valid"),
+            Body::Scenario(needs, run) => {
+                let backend = self.backend;
+                return self.run_scenario(needs, dtype, || run(backend, dtype));
+            }
+        };
         match guarded(|| self.set_up(&case)) {
             Ok(Some(subject)) => self.run_paths(subject),
             Ok(None) => {}
             Err(error) => self.fail(&case, &Hints::new(), None, &error),
+        }
+        self.report
+    }
+
+    fn run_scenario(
+        mut self,
+        needs: &[Feature],
+        dtype: DType,
+        run: impl FnOnce() -> Result<Accuracy>,
+    ) -> Report {
+        // A pool of bytes needs no feature of its own.
+        let input = Feature::for_inputs(dtype).filter(|_| dtype.size() > 1);
+        let listed = self.backend.features();
+        let lacking = needs.iter().chain(&input).filter(|need| !listed.list().contains(need));
+        let lacking: Vec<String> = lacking.map(Feature::to_string).collect();
+        if !lacking.is_empty() {
+            self.report.decline(self.name, lacking.join(", "));
+            return self.report;
+        }
+        match guarded(run) {
+            Ok(accuracy) => {
+                self.report.pass(
+                    self.name,
+                    &Choice::new(OPERATIONS, ""),
+                    accuracy.tolerance_used(),
+                );
+            }
+            Err(error) => {
+                let (check, path) = (self.name.into(), "hints: none".into());
+                let (case, message) = (format!("in {dtype}"), describe(&error));
+                self.report.fail(Some(OPERATIONS), Failure { check, path, case, message });
+            }
         }
         self.report
     }
@@ -65,8 +106,13 @@ impl Trial<'_> {
         self.check.confirm_answer(case, &reference)?;
         let mut backward = None;
         if case.has_backward() {
-            let forward = run_forward(&mut resident)?;
+            let mut forward = run_forward(&mut resident)?;
             reference.judge(&forward)?;
+            if case.options.active_heads.is_some() {
+                let lse = case.spoil_results(forward.require("lse")?)?;
+                forward = Outputs::forward(case.spoil_results(&forward.out)?, Some(lse));
+                resident.start_from(&forward)?;
+            }
             let gradients = GradientReference::whole(case, &forward);
             self.check.confirm_gradients(&gradients)?;
             backward = Some((forward, gradients));
@@ -78,6 +124,7 @@ impl Trial<'_> {
         let base = match self.check.procedure {
             Procedure::SharedMemory(bytes) => Hints::new().with_shared_memory(bytes),
             Procedure::Reruns(_) if subject.backward.is_some() => Hints::new().with_determinism(),
+            Procedure::Alone(_) => Hints::new().with_batch_invariance(),
             _ => Hints::new(),
         };
         // A backward pass has no split runs, in which its own family would meet a dirty workspace.
@@ -113,6 +160,12 @@ impl Trial<'_> {
         let may_refuse = hints.family().is_some()
             || hints.splits().is_some()
             || hints.shared_memory().is_some_and(|bytes| bytes < USUAL_SHARED_MEMORY);
+        // Such a check plans more than once, and a forced family may take only some of its batches.
+        if matches!(self.check.procedure, Procedure::Updated(_) | Procedure::Alone(_))
+            && matches!(result, Err(Error::Attention(UnusableHint { .. })))
+        {
+            choice.take_if(|_| may_refuse);
+        }
         match (result, &choice) {
             (Ok(accuracy), Some(choice)) => {
                 self.report.pass(self.name, choice, accuracy.tolerance_used());
@@ -122,6 +175,9 @@ impl Trial<'_> {
             }
             (Err(Error::Attention(UnusableHint { .. })), None) if hints.is_deterministic() => {
                 self.report.decline(self.name, "determinism".into());
+            }
+            (Err(Error::Attention(UnusableHint { .. })), None) if hints.is_batch_invariant() => {
+                self.report.decline(self.name, "batch invariance".into());
             }
             (Err(error), _) => self.fail(subject.case, hints, choice.as_ref(), &error),
             (Ok(_), None) => unreachable!("every run has a plan"),
@@ -139,7 +195,14 @@ impl Trial<'_> {
         if let Some(far_rows) = far_rows {
             return reference.judge(&far_rows.run(self.backend, case, hints, choice)?);
         }
+        let (backend, judged) = (self.backend, (*case, &*reference));
         let mut earlier = match self.check.procedure {
+            Procedure::Updated(change) => {
+                return batches::update(backend, judged, &change((*case).clone()), hints, choice);
+            }
+            Procedure::Alone(sequences) => {
+                return batches::compare_alone(backend, judged, sequences, hints, choice);
+            }
             Procedure::AfterOther(change) => Some(change((*case).clone()).upload(self.backend)?),
             _ => None,
         };
@@ -200,13 +263,17 @@ impl Trial<'_> {
         let asked: Vec<String> = asked.into_iter().flatten().collect();
         let asked = if asked.is_empty() { "none".into() } else { asked.join(", ") };
         let planned = choice.map_or("none".into(), Choice::to_string);
-        let message = match error {
-            Error::Attention(Unsupported { .. }) => format!("it declined what it lists: {error}"),
-            _ => error.to_string(),
-        };
+        let message = describe(error);
         let (check, path) = (self.name.into(), format!("hints: {asked}; plan: {planned}"));
         let failure = Failure { check, path, case: format!("{case:?}"), message };
         self.report.fail(choice.map(Choice::family).or(hints.family()), failure);
+    }
+}
+
+fn describe(error: &Error) -> String {
+    match error {
+        Error::Attention(Unsupported { .. }) => format!("it declined what it lists: {error}"),
+        _ => error.to_string(),
     }
 }
 

@@ -8,7 +8,7 @@ use attn_conformance::{Case, Suite};
 use crate::emulated::{Arithmetic, Emulated};
 
 /// The checks in which rounding matters most.
-const CHECKS: [&str; 13] = [
+const CHECKS: [&str; 14] = [
     "sums/",
     "moving_maximum/",
     "large_scores/",
@@ -22,6 +22,7 @@ const CHECKS: [&str; 13] = [
     "head_size/256_256/decode",
     "head_size/512_512/decode",
     "expression/functions",
+    "_cache/paged/decode",
 ];
 
 fn tensor_cores() -> Emulated {

@@ -2,11 +2,19 @@
 
 use attn_conformance::{Suite, assert_conforms};
 
-use crate::emulated::{self, FAULTS};
+use crate::emulated::{self, Arithmetic, Emulated, FAULTS};
 
 #[test]
 fn a_correct_backend_passes_everything() {
     assert_conforms(&emulated::correct());
+}
+
+#[test]
+fn the_operations_that_attn_api_offers_to_backends_pass() {
+    let backend = Emulated { borrows_operations: true, ..Emulated::new(Arithmetic::Scalar) };
+    let suite = Suite::new().filter("append/").filter("copy_pages/").filter("merge/");
+    let report = suite.run(&backend.shared());
+    assert!(report.is_success() && report.declined() == 0, "{report}");
 }
 
 #[test]

@@ -131,6 +131,19 @@ fn neither_a_huge_bias_nor_a_wrong_output_excuses_a_gradient() {
 }
 
 #[test]
+fn active_heads_are_honoured_in_any_type() {
+    let files = [
+        file().with("active_heads", Dtype::BOOL, &[2], &[0_u8, 1]),
+        file().with("active_heads", Dtype::F32, &[1, 2, 1, 1], &[0.0_f32, 1.0]),
+    ];
+    for file in files {
+        let outputs = load(&file.bytes()).unwrap().run(&emulated::correct()).unwrap();
+        assert_eq!(outputs.out().to_f32(), [0.0, 1.5, 0.0, 1.5]);
+        assert_eq!(outputs.lse().unwrap().to_f32()[0], f32::NEG_INFINITY);
+    }
+}
+
+#[test]
 fn each_bad_file_is_refused_with_its_cause() {
     let scalar = |name| file().with(name, Dtype::F32, &[], &[1.0_f32]);
     let mut no_keys = file();
@@ -142,7 +155,8 @@ fn each_bad_file_is_refused_with_its_cause() {
         (scalar("dq"), "it has `dq`, but no `d_out`"),
         (trained().with("d_bias", Dtype::F32, &[], &[0.0_f32]), "but no `bias`"),
         (trained().with("dk", Dtype::F32, &[8], &[0.0_f32; 8]), "`dk` has shape [8]"),
-        (scalar("active_heads"), "`active_heads` is not supported"),
+        (scalar("active_heads"), "one value for each query head"),
+        (file().with("active_heads", Dtype::I64, &[2], &[0_i64, 5]), "holds 5, not true"),
         (scalar("scale"), "belongs in the metadata"),
         (scalar("mask"), "additive mask as `bias`"),
         (scalar("q"), "is not [batch, head, position, feature]"),

@@ -11,6 +11,7 @@ use super::sequences::ragged;
 use super::{Check, Checks, Procedure, TRAINED};
 use crate::storage::Storage;
 use crate::{Case, Result, Shape};
+pub(super) use options::d_lse;
 
 pub(super) fn add(checks: &mut Checks) {
     probes(checks);

@@ -29,14 +29,15 @@ fn grouped(dtype: DType) -> Result<Case> {
     random([2, 2, 1, 140, 270, D], dtype)
 }
 
-/// With NaN in the rows past each sequence's length.
-fn d_lse(case: Case) -> Result<Case> {
+/// With NaN in the rows past each sequence's length, and in inactive heads.
+pub(in crate::checks) fn d_lse(case: Case) -> Result<Case> {
     let shape = &case.out_shape()[..3];
     let values = noise(F32, shape, 8.0)?;
     let gradient = tensor(F32, shape, |index @ [_, batch, _, row]| match row {
         row if row < case.queries(batch).len => values.at(&index) as f32,
         _ => f32::NAN,
     })?;
+    let gradient = case.spoil_results(&gradient)?;
     Ok(case.d_lse(gradient))
 }
 

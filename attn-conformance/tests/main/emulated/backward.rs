@@ -96,15 +96,24 @@ impl Pass<'_> {
         let mut sums = sizes.map(|size| vec![vec![0.0; size]; keys]);
         for head in kv_head * group..(kv_head + 1) * group {
             let at = |row, feature| [sequence.q_batch(), head, sequence.q_start() + row, feature];
-            let [q, out, d_out] = [q, call.out(), call.d_out()].map(|view| load(view, rows, &at));
+            let out_head = match (self.problem.out_head(head), kernel.fault) {
+                (Some(_), Some(IgnoresCompactGradients)) => head % self.problem.active_head_count(),
+                (Some(out_head), _) => out_head,
+                (None, Some(SumsInactiveHeads)) => head,
+                (None, _) => continue,
+            };
+            let out_at =
+                |row, feature| [sequence.q_batch(), out_head, sequence.q_start() + row, feature];
+            let q = load(q, rows, &at);
+            let [out, d_out] = [call.out(), call.d_out()].map(|view| load(view, rows, &out_at));
             let (mut weights, mut d_dots) = (Matrix::new(), Matrix::new());
             for row in 0..rows {
                 let d_lse = call.d_lse().filter(|_| !kernel.has(IgnoresLseGradient));
                 let delta = Arithmetic::Scalar.dot(0.0, &d_out[row], &out[row], DType::F32)
-                    - d_lse.map_or(0.0, |d_lse| d_lse.get(at(row, 0)));
+                    - d_lse.map_or(0.0, |d_lse| d_lse.get(out_at(row, 0)));
                 let sink = call.sinks().map_or(HIDDEN, |sinks| sinks.get([0, head, 0, 0]));
                 let totals =
-                    Row { sequence, head, row, lse: call.lse().get(at(row, 0)), delta, sink };
+                    Row { sequence, head, row, lse: call.lse().get(out_at(row, 0)), delta, sink };
                 let (row_weights, row_d_dots) = self.row(&totals, [&q[row], &d_out[row]], [&k, &v]);
                 for (feature, column) in k_columns.iter().enumerate() {
                     let dq = self.dot(dq_start, &row_d_dots, column) * scale;
@@ -178,13 +187,14 @@ impl Pass<'_> {
         let scores: Vec<(f32, f32)> = (0..k.len()).map(score).collect();
 
         let mut correction = 0.0;
-        if row.lse.is_finite() && row.lse.abs() >= LARGE_LSE && !kernel.has(TrustsLargeLse) {
+        let is_large = row.lse.abs() >= LARGE_LSE || kernel.has(IgnoresTheGivenLse);
+        if row.lse.is_finite() && is_large && !kernel.has(TrustsLargeLse) {
             let all = scores.iter().map(|&(_, score)| score).chain([row.sink]);
             correction = all.map(|score| (score - row.lse).exp()).sum::<f32>().ln();
         }
         let weight = |score: f32| match score {
             HIDDEN if !kernel.has(EmptyRowGradientIsNan) => 0.0,
-            _ if row.lse.abs() >= LARGE_LSE => (score - row.lse - correction).exp(),
+            _ if is_large => (score - row.lse - correction).exp(),
             _ => off_by(2, score.mul_add(LOG2_E, -row.lse * LOG2_E).exp2()),
         };
         if !kernel.has(SkipsSinkOfEmptyRows) || scores.iter().any(|&(_, score)| score != HIDDEN) {

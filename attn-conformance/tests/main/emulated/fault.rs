@@ -123,4 +123,70 @@ faults! {
     TrustsTheDqSum => "backward/probe/open",
     /// Sums in a changing order, and says that it does not.
     IgnoresDeterminism => "backward/deterministic/causal/f32",
+    /// Multiplies the values in the rest of the last page by 0.
+    ReadsUnusedSlots => "paged/garbage/13_in_pages_of_4",
+    /// Takes a tile's keys from neighbouring pages of the pool.
+    LooksUpOnePageATile => "paged/size_16/needle/decode",
+    /// Finds a key's slot by a bit mask.
+    AssumesPowerOfTwo => "paged/size_7/mixed",
+    /// Reads every sequence through the first one's table.
+    SharesOneTable => "paged/shared_pages/decode",
+    /// Ignores the window over pages.
+    PagingLosesWindow => "paged/decode/window",
+    /// Gives a score change the key's slot for its index.
+    ChangesScoresBySlot => "paged/option/bias",
+    /// Gives every key of a page the first one's scales.
+    ScalesByPage => "_cache/paged/decode",
+    /// Reads int8's -128 as -127.
+    ClampsCodes => "i8_cache/every_code",
+    /// Rounds a weight times its value's scale to f16.
+    UnderflowsScaledWeights => "_cache/small_scales",
+    /// Applies the keys' scales to the values that lie in them.
+    SharesLatentScales => "mla/quantised",
+    /// Multiplies only the features that the keys share with the values.
+    DropsRotaryFeatures => "mla/decode",
+    /// Splits a sequence that is alone, and says that it is batch invariant.
+    SplitsSmallBatches => "invariance/padded",
+    /// Has room for no more keys than the first problem had.
+    IgnoresTheCapacity => "update/decode",
+    /// Leaves the output of inactive heads as it was.
+    SkipsInactiveHeads => "inactive_heads/zeros/decode",
+    /// Computes inactive heads, and multiplies them by 0.
+    MultipliesInactiveHeads => "inactive_heads/zeros/paged",
+    /// Gives an inactive head its sink as the LSE.
+    KeepsInactiveSinks => "inactive_heads/zeros/options/decode",
+    /// Numbers heads by their places in a compact output.
+    RenumbersHeads => "inactive_heads/compact/options/decode",
+    /// Adds the rows of inactive heads to `dk` and `dv`.
+    SumsInactiveHeads => "backward/inactive_heads/zeros/few_rows",
+    /// Reads a compact `d_out` at a head's own number.
+    IgnoresCompactGradients => "backward/inactive_heads/compact/few_rows",
+    /// Normalises the weights over its own keys, whatever LSE it is given.
+    IgnoresTheGivenLse => "backward/shards/window",
+    /// Writes a token that has no slot.
+    WritesSkippedTokens => "append/plain",
+    /// Appends to the slots that it was planned with.
+    KeepsPlannedSlots => "append/narrowing",
+    /// Rotates by the negated angle.
+    RotatesBackwards => "append/rope/angle",
+    /// Rounds the cosines and sines to bf16.
+    NarrowsTheRotation => "append/rope/halves",
+    /// Pairs halves, whatever the pairing.
+    PairsHalves => "append/rope/neighbours",
+    /// Rotates from feature 0, wherever the rotary features start.
+    RotatesFirstFeatures => "append/rope/latent",
+    /// Copies the queries without rotating them.
+    LeavesQueries => "append/rope/partial_halves",
+    /// Gives a row of zeros a scale of 0.
+    DividesByZeroScale => "append/fp8/computed_scales",
+    /// Rounds a code that lies halfway away from 0.
+    RoundsTiesAway => "append/int8/fixed_scales",
+    /// Copies every row of a page.
+    CopiesWholePages => "copy_pages/rows",
+    /// Multiplies the output of a part with no keys by 0.
+    MultipliesEmptyParts => "merge/rows",
+    /// Takes `exp` of each LSE with no maximum off it.
+    MergeOverflows => "merge/odd_size",
+    /// Weighs parts by `exp2` of their LSEs.
+    MergesInBase2 => "shards/alibi_and_sinks",
 }

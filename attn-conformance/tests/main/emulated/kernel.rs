@@ -3,9 +3,9 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use attn_api::backend::{Call, Problem, Sequence};
+use attn_api::backend::{self, Call, Problem, Sequence, Update};
 use attn_api::ir::{Point, Scalar};
-use attn_api::{View, f16};
+use attn_api::{Result, View, f16};
 
 use super::arithmetic::{off_by, to_tf32};
 use super::{Arithmetic, Fault, Fault::*};
@@ -19,6 +19,7 @@ pub struct Kernel {
     pub fault: Option<Fault>,
     pub splits: usize,
     pub planned_scale: f32,
+    pub planned_keys: usize,
     pub runs: usize,
 }
 
@@ -29,14 +30,40 @@ struct Head<'a> {
     tensors: &'a [View<'a>],
     sequence: Sequence,
     head: usize,
-    /// By key, then feature.
-    k: &'a [f32],
-    /// By feature, then key.
-    v: &'a [Vec<f32>],
+    /// Its place in the output.
+    out_head: usize,
+    keys: &'a Keys,
     /// From a dot product to a score.
     scale: f32,
     v_scale: f32,
     sink: f32,
+}
+
+/// One key and value head of one sequence.
+#[derive(Default)]
+struct Keys {
+    /// By key, then feature.
+    k: Vec<f32>,
+    /// By feature, then key.
+    v: Vec<Vec<f32>>,
+    /// Of each key and each value, if they are quantised.
+    scales: Option<[Vec<f32>; 2]>,
+}
+
+/// An element, where axes of size 1 broadcast.
+pub fn broadcast(view: View<'_>, index: [usize; 4]) -> f32 {
+    view.get(std::array::from_fn(|axis| index[axis] % view.layout().shape()[axis]))
+}
+
+impl backend::Kernel for Kernel {
+    fn run(&mut self, call: Call<'_>) -> Result<()> {
+        self.run_forward(call);
+        Ok(())
+    }
+
+    fn update(&mut self, _: &Problem) -> Result<Update> {
+        Ok(Update::Done)
+    }
 }
 
 /// A softmax over some keys. Its maximum is a score; with no score change, an unscaled one.
@@ -51,7 +78,7 @@ impl Kernel {
         self.fault == Some(fault)
     }
 
-    pub fn run(&mut self, mut call: Call<'_>) {
+    fn run_forward(&mut self, mut call: Call<'_>) {
         self.runs += 1;
         let (problem, tensors) = (call.problem().clone(), call.tensors().to_vec());
         let grid = if self.has(HasSmallGrid) { 65_535 } else { usize::MAX };
@@ -69,30 +96,34 @@ impl Kernel {
                 continue;
             }
             let rows = if self.has(SkipsPaddingRows) { sequence.q_len() } else { sequence.rows() };
-            let mut loaded = (usize::MAX, Vec::new(), Vec::new());
+            let mut loaded = (usize::MAX, Keys::default());
             for head in (0..problem.q_heads()).take(grid) {
+                let is_zeroed = !problem.is_compact() && !self.has(SkipsInactiveHeads);
+                let Some(out_head) = problem.out_head(head).or(is_zeroed.then_some(head)) else {
+                    continue;
+                };
                 let kv_head = match self.has(InterleavesGroups) {
                     true => head % problem.kv_heads(),
                     false => head / problem.group_size(),
                 };
                 if loaded.0 != kv_head {
-                    let (k, v) = self.load(&call, sequence, kv_head);
-                    loaded = (kv_head, k, v);
+                    loaded = (kv_head, self.load(&call, sequence, kv_head));
                 }
                 let [q_scale, k_scale, v_scale] = self.scales(&call, sequence, [head, kv_head]);
                 let scale =
                     if self.has(KeepsPlannedScale) { self.planned_scale } else { problem.scale() };
+                let numbered = if self.has(RenumbersHeads) { out_head } else { head };
                 let attender = Head {
                     kernel: *self,
                     problem: &problem,
                     tensors: &tensors,
                     sequence,
                     head,
-                    k: &loaded.1,
-                    v: &loaded.2,
+                    out_head,
+                    keys: &loaded.1,
                     scale: scale * q_scale * k_scale,
                     v_scale: v_scale * disturbance,
-                    sink: call.sinks().map_or(HIDDEN, |sinks| sinks.get([0, head, 0, 0])),
+                    sink: call.sinks().map_or(HIDDEN, |sinks| sinks.get([0, numbered, 0, 0])),
                 };
                 (0..rows).for_each(|row| attender.write_row(&mut call, row));
             }
@@ -109,31 +140,60 @@ impl Kernel {
         if self.has(WrapsIndices) && view.layout().strides()[2] == 1 << 30 {
             index[2] %= 4;
         }
-        if self.has(NarrowsInputs) { to_tf32(view.get(index)) } else { view.get(index) }
+        match self.fault {
+            Some(NarrowsInputs) => to_tf32(view.get(index)),
+            Some(ClampsCodes) => view.get(index).max(-127.0),
+            _ => view.get(index),
+        }
     }
 
-    fn load(&self, call: &Call<'_>, sequence: Sequence, head: usize) -> (Vec<f32>, Vec<Vec<f32>>) {
+    /// Where a key is stored.
+    fn place(&self, problem: &Problem, sequence: Sequence, key: usize) -> (usize, usize) {
+        let ([pages, _, slots, _], place) =
+            (problem.k().shape(), problem.key_place(&sequence, key));
+        match self.fault {
+            Some(LooksUpOnePageATile) => {
+                let (page, slot) = problem.key_place(&sequence, key / TILE * TILE);
+                ((page + (slot + key % TILE) / slots) % pages, place.1)
+            }
+            Some(AssumesPowerOfTwo) => (place.0, key & (slots - 1)),
+            Some(SharesOneTable) => problem.key_place(&problem.sequence(0), key),
+            _ => place,
+        }
+    }
+
+    fn load(&self, call: &Call<'_>, sequence: Sequence, head: usize) -> Keys {
         let problem = call.problem();
-        let at = |key, feature| [sequence.kv_batch(), head, sequence.kv_start() + key, feature];
         let capacity = problem.k().shape()[2] - sequence.kv_start();
-        let keys = if self.has(ReadsUnusedValues) { capacity } else { sequence.kv_len() };
+        let keys = match self.fault {
+            Some(ReadsUnusedValues) => capacity,
+            Some(ReadsUnusedSlots) => sequence.kv_len().next_multiple_of(capacity),
+            _ => sequence.kv_len(),
+        };
+        let places: Vec<_> = (0..keys).map(|key| self.place(problem, sequence, key)).collect();
+        let at = |key: usize, feature| [places[key].0, head, places[key].1, feature];
         let is_misread = self.has(AssumesUnitStride) && problem.k().strides()[2] == 1;
         let k = (0..keys * problem.head_size()).map(|place| {
             let (key, feature) = (place / problem.head_size(), place % problem.head_size());
-            let misread = at((key + feature) % capacity, (key + feature) / capacity);
-            self.read(call.k(), if is_misread { misread } else { at(key, feature) })
+            let misread = || at((key + feature) % capacity, (key + feature) / capacity);
+            self.read(call.k(), if is_misread { misread() } else { at(key, feature) })
         });
         let column = |feature| (0..keys).map(|key| self.read(call.v(), at(key, feature))).collect();
-        (k.collect(), (0..problem.value_size()).map(column).collect())
+        let scales = |view| {
+            let slot = |slot| if self.has(ScalesByPage) { 0 } else { slot };
+            places.iter().map(|&(page, own)| broadcast(view, [page, head, slot(own), 0])).collect()
+        };
+        let both =
+            |[k, v]: [_; 2]| [k, if self.has(SharesLatentScales) { k } else { v }].map(scales);
+        let v = (0..problem.value_size()).map(column).collect();
+        Keys { k: k.collect(), v, scales: call.kv_scales().map(both) }
     }
 
     fn scales(&self, call: &Call<'_>, sequence: Sequence, [q, kv]: [usize; 2]) -> [f32; 3] {
         let Some(views) = call.input_scales() else { return [1.0; 3] };
         let batch = if self.has(SharesInputScales) { 0 } else { sequence.index() };
-        [(views[0], q), (views[1], kv), (views[2], kv)].map(|(view, head)| {
-            let layout = view.layout();
-            view.get([batch % layout.shape()[0], head % layout.shape()[1], 0, 0])
-        })
+        [(views[0], q), (views[1], kv), (views[2], kv)]
+            .map(|(view, head)| broadcast(view, [batch, head, 0, 0]))
     }
 }
 
@@ -144,15 +204,25 @@ impl Head<'_> {
 
     fn write_row(&self, call: &mut Call<'_>, row: usize) {
         let sequence = self.sequence;
-        let at = |feature| [sequence.q_batch(), self.head, sequence.q_start() + row, feature];
-        let (out, lse) = if row < sequence.q_len() {
-            let size = self.problem.head_size();
-            let size = if self.has(DropsFeatureTail) { size / 8 * 8 } else { size };
-            let q: Vec<f32> = (0..size).map(|f| self.kernel.read(call.q(), at(f))).collect();
-            self.attend(&q, row)
-        } else {
-            (vec![0.0; self.v.len()], HIDDEN)
+        let at = |head, feature| [sequence.q_batch(), head, sequence.q_start() + row, feature];
+        let attend = || {
+            let size = match self.kernel.fault {
+                Some(DropsFeatureTail) => self.problem.head_size() / 8 * 8,
+                Some(DropsRotaryFeatures) => self.problem.value_size(),
+                _ => self.problem.head_size(),
+            };
+            let q = (0..size).map(|feature| self.kernel.read(call.q(), at(self.head, feature)));
+            self.attend(&q.collect::<Vec<_>>(), row)
         };
+        let zeros = vec![0.0; self.keys.v.len()];
+        let (out, lse) = match self.kernel.fault {
+            _ if row >= sequence.q_len() => (zeros, HIDDEN),
+            _ if self.problem.is_active(self.head) => attend(),
+            Some(MultipliesInactiveHeads) => (attend().0.iter().map(|x| x * 0.0).collect(), HIDDEN),
+            Some(KeepsInactiveSinks) => (zeros, self.sink),
+            _ => (zeros, HIDDEN),
+        };
+        let at = |feature| at(self.out_head, feature);
         out.into_iter().enumerate().for_each(|(feature, x)| call.out().set(at(feature), x));
         if let Some(mut view) = call.lse() {
             view.set(at(0), if self.has(ReportsLog2) { lse * LOG2_E } else { lse });
@@ -163,7 +233,7 @@ impl Head<'_> {
         let (keys, splits) = (self.band(row), self.kernel.splits);
         let (first, tiles) = (keys.start / TILE, keys.end.div_ceil(TILE) - keys.start / TILE);
         let split = |split: usize| {
-            let mut partial = Partial { max: HIDDEN, sum: 0.0, out: vec![0.0; self.v.len()] };
+            let mut partial = Partial { max: HIDDEN, sum: 0.0, out: vec![0.0; self.keys.v.len()] };
             let start = first + tiles * split / splits;
             for tile in start..first + tiles * (split + 1) / splits {
                 let mut scores = self.scores(q, row, tile * TILE, &keys);
@@ -188,11 +258,13 @@ impl Head<'_> {
             Some(WidensTheWindow) => band.lower() - 1,
             Some(WidensLongWindows) if band.lower() < -2000 => band.lower() - 1,
             Some(DecodeLosesWindow) if sequence.q_len() == 1 => i32::MIN,
+            Some(PagingLosesWindow) if self.problem.pages().is_some() => i32::MIN,
             _ => band.lower(),
         };
+        let room = if self.has(IgnoresTheCapacity) { self.kernel.planned_keys } else { usize::MAX };
         let key = |distance: i32| {
             let key = row as i64 + i64::from(offset) + i64::from(distance);
-            key.clamp(0, sequence.kv_len() as i64) as usize
+            key.clamp(0, sequence.kv_len().min(room) as i64) as usize
         };
         key(left)..key(band.upper() + 1).max(key(left))
     }
@@ -213,6 +285,8 @@ impl Head<'_> {
         };
         let change = |raw: f32, key| match problem.score() {
             Some(program) => {
+                let slots = problem.k().shape()[2];
+                let key = if self.has(ChangesScoresBySlot) { key % slots } else { key };
                 let score = self.kernel.evaluate(
                     program,
                     raw * self.scale,
@@ -224,7 +298,9 @@ impl Head<'_> {
             None => raw,
         };
         let dot = |key: usize| {
-            self.kernel.arithmetic.dot(0.0, q, &self.k[key * size..][..size], problem.dtype())
+            let (k, scales) = (&self.keys.k[key * size..][..size], &self.keys.scales);
+            let dot = self.kernel.arithmetic.dot(0.0, q, k, problem.dtype());
+            scales.as_ref().map_or(dot, |[scales, _]| dot * scales[key])
         };
         let is_skipped = self.has(TrustsTileEnds) && !is_kept(start) && !is_kept(start + TILE - 1);
         let is_lost =
@@ -274,9 +350,21 @@ impl Head<'_> {
                 partial.sum = f16::from_f32(partial.sum).to_f32();
             }
         }
+        // Values' scales join the weights as shares of the largest, which keeps them in range.
+        let scales = self.keys.scales.as_ref().map_or(&[][..], |[_, scales]| &scales[start..]);
+        let largest = scales.iter().take(TILE).map(|scale| scale.abs()).reduce(f32::max);
+        let round = |column: usize| match (scales.get(column), largest) {
+            (Some(scale), _) if self.has(UnderflowsScaledWeights) => {
+                f16::from_f32(weights[column] * scale).to_f32()
+            }
+            (Some(scale), Some(largest)) => {
+                arithmetic.round_weight(weights[column] * scale / largest, dtype) * largest
+            }
+            _ => arithmetic.round_weight(weights[column], dtype),
+        };
         // Rounded first: fp8 has no room for dropout's factor.
-        let weights = drop(weights.map(|weight| arithmetic.round_weight(weight, dtype)));
-        for (out, column) in partial.out.iter_mut().zip(self.v) {
+        let weights = drop(std::array::from_fn(round));
+        for (out, column) in partial.out.iter_mut().zip(&self.keys.v) {
             let values = &column[start..column.len().min(start + TILE)];
             *out = arithmetic.dot(*out, &weights[..values.len()], values, dtype);
         }
@@ -303,6 +391,6 @@ impl Head<'_> {
             let total: f32 = parts.iter().map(|part| part.out[feature] * share(part.max)).sum();
             if is_empty { 0.0 } else { total / sum * self.v_scale }
         };
-        ((0..self.v.len()).map(feature).collect(), max + sum.ln())
+        ((0..self.keys.v.len()).map(feature).collect(), max + sum.ln())
     }
 }
