@@ -3,11 +3,13 @@
 //! candle's operations have three inputs and one output at most, so a call is several of them:
 //!
 //! ```text
-//! v, bias -> link;  link, sinks -> link;  q, k, link -> output;  output -> LSE
+//! v, bias -> link;  link, sinks -> link;  q, k, link -> core;  core -> output;  output, core -> LSE
 //! ```
 //!
-//! Backward, they run from right to left. The LSE leaves its gradient for the output, which runs
-//! the kernel once, and leaves for the links the gradients that it has no operand for.
+//! Backward, they run from right to left. The core is shaped like the LSE, so candle brings it the
+//! LSE's gradient, and the output leaves it its own. It runs the kernel once, and leaves for the
+//! links the gradients that it has no operand for. No walk reaches an operation without passing the
+//! one that leaves something for it, so what a failed walk left behind is never read.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,7 +17,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, ThreadId};
 
 use attn_api::{Error, Gradients, Hints, Layout, View, ViewMut};
-use candle_core::op::BackpropOp;
 use candle_core::{Device, Result, Storage, Tensor};
 
 use super::handover::Handover;
@@ -44,18 +45,33 @@ pub(super) fn is_tracked(attention: &Attention, qkv: [&Tensor; 3]) -> bool {
 struct Saved {
     attention: Attention,
     qkv: [Tensor; 3],
-    lse: Tensor,
     is_transposed: bool,
-    /// By thread, since several may walk one graph at once.
-    pending: Mutex<HashMap<ThreadId, Pending>>,
+    with_lse: bool,
+    /// The output and its gradient, for the core.
+    output: Mailbox<[Tensor; 2]>,
+    /// The gradients of `v` and of the trained options, in order, for the links.
+    linked: Vec<Mailbox<Storage>>,
 }
 
-/// What one operation leaves for a later one.
-#[derive(Default)]
-struct Pending {
-    d_lse: Option<Tensor>,
-    /// Those of `v` and of the trained options, in order. Links take them from the end.
-    gradients: Vec<Storage>,
+/// What one operation leaves for a later one of the same walk. Several threads may walk one graph
+/// at once, and a rayon worker that waits inside one walk may start another, so each has a stack.
+struct Mailbox<T>(Mutex<HashMap<ThreadId, Vec<T>>>);
+
+impl<T> Mailbox<T> {
+    fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    fn leave(&self, item: T) {
+        let mut stacks = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        stacks.entry(thread::current().id()).or_default().push(item);
+    }
+
+    fn take(&self) -> T {
+        let mut stacks = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let item = stacks.get_mut(&thread::current().id()).and_then(Vec::pop);
+        item.expect("the operation that leaves it comes first in every walk")
+    }
 }
 
 /// The output in its stored shape, and the LSE if it is asked for, both in the graph.
@@ -69,40 +85,45 @@ pub(super) fn track(
     let saved = Arc::new(Saved {
         attention: attention.clone(),
         qkv: qkv.map(Tensor::clone),
-        lse: Tensor::from_storage(lse, &outputs.shape[..3], BackpropOp::none(), false),
         is_transposed: outputs.is_transposed,
-        pending: Mutex::default(),
+        with_lse,
+        output: Mailbox::new(),
+        linked: (0..=trained(attention).count()).map(|_| Mailbox::new()).collect(),
     });
     let mut third = v.clone();
     for (place, (_, tensor)) in trained(attention).enumerate() {
         let saved = saved.clone();
         let link = Handover::link(v)?.with_rule(move |operands, link, nothing| {
-            let take = |operand: &Tensor| {
-                let storage = saved.pending(|pending| pending.gradients.pop());
-                finished(storage.expect("the output's rule has run"), operand, link)
-            };
-            let second = take(operands[1])?;
-            let first = if place == 0 { take(operands[0])? } else { Some(nothing.clone()) };
-            Ok([first, second, None])
+            let take = |place: usize, operand| finished(saved.linked[place].take(), operand, link);
+            let first = if place == 0 { take(0, operands[0])? } else { Some(nothing.clone()) };
+            Ok([first, take(place + 1, operands[1])?, None])
         });
         third = third.apply_op2(tensor, link)?;
     }
 
     let shared = saved.clone();
-    let handover = Handover::new(out, &outputs.stored_shape());
-    let rule =
-        move |operands: &[&Tensor], out: &_, d_out: &_| shared.pull_back(operands, out, d_out);
-    let out = q.apply_op3(k, &third, handover.with_rule(rule))?;
+    let core = Handover::new(lse, &outputs.shape[..3])
+        .with_rule(move |operands, lse, d_lse| shared.pull_back(operands, lse, d_lse));
+    let core = q.apply_op3(k, &third, core)?;
+
+    let out = Handover::new(out, &outputs.stored_shape()).with_rule(move |operands, out, d_out| {
+        saved.output.leave([out.detach(), d_out.detach()]);
+        Ok([Some(zeros_like(operands[0])?), None, None])
+    });
+    let out = core.apply_op1(out)?;
     if !with_lse {
         return Ok((out, None));
     }
-    let lse = Handover::copy_of(&saved.lse)?.with_rule(move |operands, _, d_lse| {
-        saved.pending(|pending| pending.d_lse = Some(d_lse.detach()));
-        let zero = Tensor::zeros((), operands[0].dtype(), operands[0].device())?;
-        Ok([Some(zero.broadcast_as(operands[0].shape())?), None, None])
+    let lse = Handover::copy_of(&core)?.with_rule(|operands, _, d_lse| {
+        Ok([Some(zeros_like(operands[0])?), Some(d_lse.clone()), None])
     });
-    let lse = out.apply_op1(lse)?;
+    let lse = out.apply_op2(&core, lse)?;
     Ok((out, Some(lse)))
+}
+
+/// Takes the memory of one element.
+fn zeros_like(tensor: &Tensor) -> Result<Tensor> {
+    Tensor::zeros((), tensor.dtype(), tensor.device())?.broadcast_as(tensor.shape())
 }
 
 /// The gradient of `input`. It depends on `result`, so that a second derivative is an error.
@@ -111,29 +132,24 @@ fn finished(gradient: Storage, input: &Tensor, result: &Tensor) -> Result<Option
 }
 
 impl Saved {
-    fn pending<T>(&self, visit: impl FnOnce(&mut Pending) -> T) -> T {
-        let mut pending = self.pending.lock().unwrap_or_else(PoisonError::into_inner);
-        visit(pending.entry(thread::current().id()).or_default())
-    }
-
     fn pull_back(
         &self,
         operands: &[&Tensor],
-        out: &Tensor,
-        d_out: &Tensor,
+        lse: &Tensor,
+        d_lse: &Tensor,
     ) -> Result<[Option<Tensor>; 3]> {
-        let logical =
-            |x: &Tensor| if self.is_transposed { x.transpose(1, 2) } else { Ok(x.clone()) };
-        let d_lse = self.pending(|pending| pending.d_lse.take());
-        let results = [logical(out)?, self.lse.clone(), logical(d_out)?];
+        let logical = |x: Tensor| if self.is_transposed { x.transpose(1, 2) } else { Ok(x) };
+        let [out, d_out] = self.output.take().map(logical);
+        let results = [out?, lse.clone(), d_out?];
+        let d_lse = self.with_lse.then(|| d_lse.clone());
         let pass = Pass { attention: &self.attention, qkv: &self.qkv, results, d_lse };
         let mut gradients = pass.run().map_err(refusal)?.into_iter();
-        let mut next = |operand| finished(gradients.next().expect("one each"), operand, out);
+        let mut next = |operand| finished(gradients.next().expect("one each"), operand, lse);
         let (dq, dk) = (next(operands[0])?, next(operands[1])?);
         if trained(&self.attention).next().is_none() {
             return Ok([dq, dk, next(operands[2])?]);
         }
-        self.pending(|pending| pending.gradients = gradients.collect());
+        self.linked.iter().zip(gradients).for_each(|(mailbox, gradient)| mailbox.leave(gradient));
         Ok([dq, dk, Some(operands[2].zeros_like()?)])
     }
 }

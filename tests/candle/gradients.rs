@@ -1,9 +1,13 @@
 //! Gradients through the fused op are those of candle's own operations in f64, and any that cannot
 //! be computed is an error.
 
+use std::sync::{Arc, Mutex};
+
 use attn_kit::candle::{Attention, Forward, set_deterministic};
 use attn_kit::expr::Slot;
-use candle_core::{DType, Device, Error, Result, Tensor, Var};
+use candle_core::{
+    CpuStorage, CustomOp1, DType, Device, Error, Layout, Result, Shape, Tensor, Var,
+};
 
 use crate::support::{assert_close, inputs, random, refusal};
 
@@ -171,6 +175,65 @@ fn one_graph_may_be_walked_again_for_another_loss() -> Result<()> {
         let (got, want) =
             (loss(results.clone())?.backward()?, loss(defined(&inputs)?)?.backward()?);
         assert_close(got.get(&inputs[3]).unwrap(), want.get(&inputs[3]).unwrap());
+    }
+    Ok(())
+}
+
+/// Its forward pass copies a contiguous tensor, and its backward pass first calls the closure.
+struct Interruption<F>(F);
+
+impl<F: Fn() -> Result<()>> CustomOp1 for Interruption<F> {
+    fn name(&self) -> &'static str {
+        "interruption"
+    }
+
+    fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+        Ok((storage.clone(), layout.shape().clone()))
+    }
+
+    fn bwd(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
+        self.0().map(|()| Some(gradient.clone()))
+    }
+}
+
+#[test]
+fn a_walk_that_fails_leaves_nothing_for_the_next() -> Result<()> {
+    let mut inputs = constants(DType::F32, &Device::Cpu)?;
+    inputs[3] = variable(&inputs[3])?;
+    let (out, lse) = fused(&inputs)?;
+    // candle walks a sum from the right, so this fails after the LSE and before the output.
+    let failing = out.apply_op1(Interruption(|| candle_core::bail!("interrupted")))?;
+    for loss in LOSSES {
+        assert!(LOSSES[0]((failing.clone(), lse.clone()))?.backward().is_err());
+        let got = loss((out.clone(), lse.clone()))?.backward()?;
+        let want = loss(defined(&inputs)?)?.backward()?;
+        assert_close(got.get(&inputs[3]).unwrap(), want.get(&inputs[3]).unwrap());
+    }
+    Ok(())
+}
+
+/// As when a rayon worker takes up another loss while it waits.
+#[test]
+fn a_walk_may_start_inside_another() -> Result<()> {
+    let inner = Arc::new(Mutex::new(None::<Tensor>));
+    let interrupted = |tensor: &Tensor| {
+        let inner = inner.clone();
+        tensor.apply_op1(Interruption(move || {
+            let loss = inner.lock().unwrap().take();
+            loss.map_or(Ok(()), |loss| loss.backward().map(drop))
+        }))
+    };
+    let mut plain = constants(DType::F32, &Device::Cpu)?;
+    (plain[3], plain[4]) = (variable(&plain[3])?, variable(&plain[4])?);
+    let want = LOSSES[0](defined(&plain)?)?.backward()?;
+    let mut inputs = plain.clone();
+    inputs[4] = interrupted(&plain[4])?;
+    let (out, lse) = fused(&inputs)?;
+    for outer in [interrupted(&out)?, out.clone()] {
+        *inner.lock().unwrap() = Some(out.sum_all()?);
+        let got = LOSSES[0]((outer, lse.clone()))?.backward()?;
+        assert!(inner.lock().unwrap().is_none());
+        plain[3..5].iter().for_each(|x| assert_close(got.get(x).unwrap(), want.get(x).unwrap()));
     }
     Ok(())
 }
