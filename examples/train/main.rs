@@ -4,8 +4,11 @@
 //! ```text
 //! cargo run --release --features candle --example train
 //! cargo run --release --features candle-cuda --example train -- book.txt --device cuda --length 4096
+//! cargo run --release --features candle --example train -- --attention-alone 1 --length 8192
 //! ```
 
+mod alone;
+mod attention;
 #[path = "../common/device.rs"]
 mod device;
 mod memory;
@@ -23,11 +26,13 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
+use attention::Kind;
 use device::DeviceName;
-use model::{Kind, Model};
+use model::Model;
 
 const LEARNING_RATE: f64 = 1e-3;
 const LARGEST_GAP: f32 = 0.01;
+const MOST_ROWS: usize = 1 << 24;
 const PRINTED_STEPS: usize = 20;
 
 /// Trains a byte-level language model in f32, with fused and with composed attention.
@@ -40,7 +45,7 @@ struct Arguments {
     #[arg(long, default_value = "200")]
     steps: NonZeroUsize,
     /// The bytes in each sequence
-    #[arg(long, default_value = "512")]
+    #[arg(long, default_value = "1024")]
     length: NonZeroUsize,
     /// The sequences in each step
     #[arg(long, default_value = "1")]
@@ -48,9 +53,19 @@ struct Arguments {
     /// Of the weights and of the order of the text
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Train with this attention alone, as for a length at which the composed one does not fit
+    /// Use this attention only, as for a length at which the composed one does not fit
     #[arg(long, value_enum)]
     only: Option<Kind>,
+    /// Train nothing: measure the memory of one attention call with this many heads, forward and
+    /// backward. The composed one takes about 60 * batch * heads * length^2 bytes
+    #[arg(long, value_name = "HEADS", conflicts_with_all = ["text", "steps"])]
+    attention_alone: Option<NonZeroUsize>,
+}
+
+impl Arguments {
+    fn kinds(&self) -> Vec<Kind> {
+        self.only.map_or(vec![Kind::Fused, Kind::Composed], |kind| vec![kind])
+    }
 }
 
 struct Run {
@@ -62,29 +77,34 @@ struct Run {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
+    let sizes = [arguments.batch, arguments.length].into_iter().chain(arguments.attention_alone);
+    let rows = sizes.map(usize::from).fold(1, usize::saturating_mul);
+    ensure!(rows <= MOST_ROWS, "--batch, --length and any heads multiply to over {MOST_ROWS}");
+    let device = arguments.device.open()?;
+    if let Some(heads) = arguments.attention_alone {
+        return alone::compare(heads, &arguments, &device);
+    }
     let text = match &arguments.text {
         Some(path) => std::fs::read(path).with_context(|| path.display().to_string())?,
         None => include_bytes!("../../LICENSE-APACHE").into(),
     };
     let (bytes, length) = (text.len(), arguments.length.get());
     ensure!(bytes > length, "the text has {bytes} bytes, but needs more than --length, {length}");
-    let device = arguments.device.open()?;
-    let kinds = arguments.only.map_or(vec![Kind::Fused, Kind::Composed], |kind| vec![kind]);
-    let runs = kinds.into_iter().map(|kind| train(kind, &text, &arguments, &device));
+    let runs = arguments.kinds().into_iter().map(|kind| train(kind, &text, &arguments, &device));
     let runs = runs.collect::<Result<Vec<_>>>()?;
 
     print_table(&runs);
     let [fused, composed] = &runs[..] else { return Ok(()) };
     let gaps = fused.losses.iter().zip(&composed.losses).map(|(a, b)| ((a - b) / b).abs());
     let gap = gaps.fold(0.0, f32::max);
-    println!("the losses differ by at most {:.4}%", 100.0 * gap);
+    println!("the losses differ by at most {:.5}%", 100.0 * gap);
     ensure!(gap <= LARGEST_GAP, "the curves are more than 1% apart");
     Ok(())
 }
 
 fn train(kind: Kind, text: &[u8], arguments: &Arguments, device: &Device) -> Result<Run> {
     let (steps, batch, length) = (arguments.steps, arguments.batch.get(), arguments.length.get());
-    memory::reset_peak(device)?;
+    let before = memory::reset_peak(device)?;
     let mut rng = SmallRng::seed_from_u64(arguments.seed);
     let model = Model::new(kind, length, &mut rng, device)?;
     let mut optimizer = AdamW::new_lr(model.variables.clone(), LEARNING_RATE)?;
@@ -112,7 +132,8 @@ fn train(kind: Kind, text: &[u8], arguments: &Arguments, device: &Device) -> Res
     }
     bar.finish_and_clear();
     times.sort_unstable();
-    Ok(Run { kind, losses, median_step: times[times.len() / 2], peak_bytes: memory::peak(device)? })
+    let peak_bytes = memory::peak(device)? - before;
+    Ok(Run { kind, losses, median_step: times[times.len() / 2], peak_bytes })
 }
 
 fn print_table(runs: &[Run]) {
@@ -128,5 +149,5 @@ fn print_table(runs: &[Run]) {
         row(&format!("loss at step {step}"), &|run| format!("{:.5}", run.losses[step - 1]));
     }
     row("median step, ms", &|run| format!("{:.1}", run.median_step.as_secs_f64() * 1e3));
-    row("peak memory, MiB", &|run| format!("{:.1}", run.peak_bytes as f64 / f64::from(1 << 20)));
+    row("peak memory, MiB", &|run| format!("{:.1}", memory::mebibytes(run.peak_bytes)));
 }

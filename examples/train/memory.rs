@@ -7,13 +7,16 @@ use peak_alloc::PeakAlloc;
 #[global_allocator]
 static HEAP: PeakAlloc = PeakAlloc;
 
-pub fn reset_peak(device: &Device) -> Result<()> {
+/// Lowers the peak to what is in use now, and gives that.
+pub fn reset_peak(device: &Device) -> Result<usize> {
     match device {
         #[cfg(feature = "candle-cuda")]
-        Device::Cuda(device) => pool::reset_peak(device)?,
-        _ => HEAP.reset_peak_usage(),
+        Device::Cuda(device) => pool::reset_peak(device),
+        _ => {
+            HEAP.reset_peak_usage();
+            Ok(HEAP.current_usage())
+        }
     }
-    Ok(())
 }
 
 /// In bytes: of the heap on the CPU, and of the pool that candle allocates from on CUDA.
@@ -25,6 +28,10 @@ pub fn peak(device: &Device) -> Result<usize> {
     }
 }
 
+pub fn mebibytes(bytes: usize) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
+}
+
 #[cfg(feature = "candle-cuda")]
 mod pool {
     use anyhow::Result;
@@ -32,6 +39,7 @@ mod pool {
     use candle_core::cuda::cudarc::driver::sys::{self, CUmemPool_attribute, CUmemoryPool};
 
     const PEAK: CUmemPool_attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH;
+    const IN_USE: CUmemPool_attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT;
 
     fn pool(device: &CudaDevice) -> Result<CUmemoryPool> {
         let (stream, mut pool) = (device.cuda_stream(), std::ptr::null_mut());
@@ -41,16 +49,21 @@ mod pool {
         Ok(pool)
     }
 
-    pub fn reset_peak(device: &CudaDevice) -> Result<()> {
+    fn read(device: &CudaDevice, counter: CUmemPool_attribute) -> Result<usize> {
+        let (pool, mut bytes) = (pool(device)?, 0_u64);
+        // SAFETY: the pool is the device's own, and both counters are a u64.
+        unsafe { sys::cuMemPoolGetAttribute(pool, counter, (&raw mut bytes).cast()) }.result()?;
+        Ok(bytes.try_into()?)
+    }
+
+    pub fn reset_peak(device: &CudaDevice) -> Result<usize> {
         let (pool, mut zero) = (pool(device)?, 0_u64);
-        // SAFETY: the pool is the device's own, and this attribute is a u64.
-        Ok(unsafe { sys::cuMemPoolSetAttribute(pool, PEAK, (&raw mut zero).cast()) }.result()?)
+        // SAFETY: as in `read`.
+        unsafe { sys::cuMemPoolSetAttribute(pool, PEAK, (&raw mut zero).cast()) }.result()?;
+        read(device, IN_USE)
     }
 
     pub fn peak(device: &CudaDevice) -> Result<usize> {
-        let (pool, mut bytes) = (pool(device)?, 0_u64);
-        // SAFETY: as in `reset_peak`.
-        unsafe { sys::cuMemPoolGetAttribute(pool, PEAK, (&raw mut bytes).cast()) }.result()?;
-        Ok(bytes.try_into()?)
+        read(device, PEAK)
     }
 }

@@ -1,28 +1,20 @@
 //! A small Llama over bytes, with a choice of attention.
 
-use attn_kit::candle::{Attention, Forward};
-use candle_core::{D, DType, Device, Result, Tensor, Var};
-use candle_nn::ops::{rms_norm_slow, softmax};
+use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_nn::ops::rms_norm_slow;
 use candle_nn::rotary_emb::rope_slow;
-use clap::ValueEnum;
 use rand::Rng;
 use rand::rngs::SmallRng;
 
+use crate::attention::{Attend, Kind};
+
 const BYTES: usize = 256;
-const HEAD_SIZE: usize = 64;
+pub const HEAD_SIZE: usize = 64;
 const HEADS: usize = 2;
 const KV_HEADS: usize = 1;
 const WIDTH: usize = HEADS * HEAD_SIZE;
 const INNER: usize = 2 * WIDTH;
 const LAYERS: usize = 2;
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum Kind {
-    /// attn-kit's op
-    Fused,
-    /// candle's matmul and softmax
-    Composed,
-}
 
 pub struct Model {
     pub variables: Vec<Var>,
@@ -32,8 +24,7 @@ pub struct Model {
     head: Tensor,
     cos: Tensor,
     sin: Tensor,
-    /// The composed attention's additive mask. The fused one needs none.
-    mask: Option<Tensor>,
+    attend: Attend,
 }
 
 struct Layer {
@@ -90,10 +81,6 @@ impl Model {
         let angle = |n: usize| (n / pairs) as f32 / 1e4_f32.powf((n % pairs) as f32 / pairs as f32);
         let angles = Tensor::from_iter((0..length * pairs).map(angle), device)?;
         let angles = angles.reshape((length, pairs))?;
-        let mask = match kind {
-            Kind::Fused => None,
-            Kind::Composed => Some(Tensor::tril2(length, DType::F32, device)?.log()?),
-        };
         Ok(Self {
             embedding: weights.matrix(BYTES, WIDTH)?,
             layers: (0..LAYERS).map(|_| weights.layer()).collect::<Result<_>>()?,
@@ -102,7 +89,7 @@ impl Model {
             variables: weights.variables,
             cos: angles.cos()?,
             sin: angles.sin()?,
-            mask,
+            attend: kind.prepare(true, length, device)?,
         })
     }
 
@@ -119,21 +106,12 @@ impl Model {
                 normed.matmul(weights)?.reshape((batch, length, (), HEAD_SIZE))?.transpose(1, 2)
             });
             let [q, k] = [q?, k?].map(|heads| rope_slow(&heads, &self.cos, &self.sin));
-            let y = self.attend(&q?, &k?, &v?)?.transpose(1, 2)?.reshape(((), WIDTH))?;
+            let y = self.attend.forward(&q?, &k?, &v?)?.transpose(1, 2)?.reshape(((), WIDTH))?;
             x = (y.matmul(&layer.out)? + x)?;
             let normed = norm(&x, &layer.norms[1])?;
             let gated = (normed.matmul(&layer.gate)?.silu()? * normed.matmul(&layer.up)?)?;
             x = (gated.matmul(&layer.down)? + x)?;
         }
         candle_nn::loss::cross_entropy(&norm(&x, &self.norm)?.matmul(&self.head)?, &from(1)?)
-    }
-
-    fn attend(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
-        let Some(mask) = &self.mask else { return Attention::new().causal().forward(q, k, v) };
-        let repeated = |x: &Tensor| {
-            candle_transformers::utils::repeat_kv(x.clone(), HEADS / KV_HEADS)?.contiguous()
-        };
-        let scores = (q.contiguous()?.matmul(&repeated(k)?.t()?)? / (HEAD_SIZE as f64).sqrt())?;
-        softmax(&scores.broadcast_add(mask)?, D::Minus1)?.matmul(&repeated(v)?)
     }
 }
