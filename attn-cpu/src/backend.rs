@@ -1,5 +1,3 @@
-use std::sync::Arc;
-
 use attn_api::backend::{
     AppendProblem, BackwardCall, BackwardProblem, Call, CopyProblem, MergeProblem, Prepared,
     PreparedOperation, Problem,
@@ -14,7 +12,9 @@ use crate::{kernel, operations};
 const NAME: &str = "cpu";
 const MAX_HEAD_SIZE: usize = 576;
 
-attn_api::register_backend!(NAME, 0, || Ok(Arc::new(CpuBackend::new())));
+// In the unit tests' binary, this alone would have every kernel compiled again.
+#[cfg(not(test))]
+attn_api::register_backend!(NAME, 0, || Ok(std::sync::Arc::new(CpuBackend::new())));
 
 /// Attention on the host's processor. It is registered as `cpu`.
 ///
