@@ -21,7 +21,7 @@ fn every_backend_conforms() {
     for report in survey.reports() {
         let is_training =
             |name: &str| name.starts_with("backward/") || name.starts_with("dropout/");
-        let serving = "paged/ update/ invariance/ quantised/ mla/ inactive_heads/ append/ copy_pages/ merge/ shards/";
+        let serving = "paged/ update/ invariance/ quantised/ mla/ inactive_heads/ append/ copy_pages/ merge/ shards/ prefix/ cache/";
         let is_serving = |name: &str| serving.split(' ').any(|group| name.contains(group));
         let may_decline = |name: &str| {
             report.backend() == "wgpu" && is_training(name)

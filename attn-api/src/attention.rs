@@ -2,6 +2,7 @@ use std::borrow::Borrow;
 use std::fmt;
 use std::sync::Arc;
 
+use crate::backend::coordinates::{Counts, Shard};
 use crate::expr::{Coords, F32, Handle, Slot, SlotId, Table, Trace};
 use crate::ir::Program;
 use crate::{PageTables, SparseMask};
@@ -41,6 +42,7 @@ pub(crate) struct Options {
     pub(crate) q_bounds: Option<Arc<[usize]>>,
     pub(crate) kv_bounds: Option<Arc<[usize]>>,
     pub(crate) pages: Option<PageTables>,
+    pub(crate) shard: Option<Shard>,
     pub(crate) values_in_keys: bool,
     pub(crate) active_heads: Option<Arc<[bool]>>,
     pub(crate) is_compact: bool,
@@ -178,6 +180,22 @@ impl<T> Attention<T> {
         self
     }
 
+    /// Says that `k` and `v` hold only the keys from `start` on, of sequences that have `total`.
+    /// Every other option is written as for the whole sequences, and the shards' results
+    /// [merge](crate::merge) to the whole result. Give the sinks to one shard only.
+    pub fn key_shard(mut self, start: usize, total: usize) -> Self {
+        self.options.shard =
+            Some(Shard { starts: Counts::Same(start), totals: Counts::Same(total) });
+        self
+    }
+
+    /// A [`key_shard`](Self::key_shard) for each sequence. It does not go with dropout.
+    pub fn key_shards(mut self, starts: &[usize], totals: &[usize]) -> Self {
+        let [starts, totals] = [starts, totals].map(|counts| Counts::Each(counts.into()));
+        self.options.shard = Some(Shard { starts, totals });
+        self
+    }
+
     /// Promises that `v` is the first `Dv` features of `k`, in the same memory, as in multi-head
     /// latent attention. A kernel may then read that memory once. Every run checks the promise.
     pub fn values_in_keys(mut self) -> Self {
@@ -197,6 +215,16 @@ impl<T> Attention<T> {
     pub fn compact_output(mut self) -> Self {
         self.options.is_compact = true;
         self
+    }
+
+    /// The heads of the output for queries with `q_heads`. Adapters allocate by it.
+    pub fn output_heads(&self, q_heads: usize) -> usize {
+        match &self.options.active_heads {
+            Some(active) if self.options.is_compact => {
+                active.iter().filter(|&&is_on| is_on).count()
+            }
+            _ => q_heads,
+        }
     }
 
     /// The tensors that the options hold, each with its role's name.

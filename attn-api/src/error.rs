@@ -95,6 +95,14 @@ pub enum Error {
         /// The size of the failed request.
         bytes: usize,
     },
+    /// A [`KvCache`](crate::KvCache) has too few free pages. No sequence has changed.
+    #[error("the cache is full: the step needs {needed} pages, but {free} are free")]
+    CacheFull {
+        /// The pages that the step needs.
+        needed: usize,
+        /// The pages that no sequence holds.
+        free: usize,
+    },
     /// The device, its driver or its compiler reported a failure.
     #[error("backend `{backend}` failed: {reason}")]
     Device {

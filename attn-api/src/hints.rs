@@ -15,6 +15,7 @@ pub struct Hints {
     is_deterministic: bool,
     is_batch_invariant: bool,
     capacity: Option<Capacity>,
+    pub(crate) shares_prefixes: bool,
     pub(crate) borrows_workspace: bool,
 }
 
@@ -123,6 +124,17 @@ impl Hints {
         self
     }
 
+    /// Reads the first pages that neighbouring sequences have in common once for all of them, which
+    /// pays for long prefixes. [`Choice::shared_keys`] says how many keys were found.
+    ///
+    /// The keys are paged, and the queries ragged, one for each sequence, or stored as
+    /// `[B, L, H, D]`. Two results are [merged](crate::merge), each rounded to the output's type
+    /// and kept in the plan. It goes with neither dropout nor batch invariance.
+    pub fn with_shared_prefixes(mut self) -> Self {
+        self.shares_prefixes = true;
+        self
+    }
+
     /// Sizes a forward plan so that it can be [updated](crate::Plan::update).
     pub fn with_capacity(mut self, capacity: Capacity) -> Self {
         self.capacity = Some(capacity);
@@ -204,6 +216,7 @@ pub struct Choice {
     shared_memory: usize,
     is_deterministic: bool,
     is_batch_invariant: bool,
+    shared_keys: usize,
 }
 
 impl Choice {
@@ -218,6 +231,7 @@ impl Choice {
             shared_memory: 0,
             is_deterministic: false,
             is_batch_invariant: false,
+            shared_keys: 0,
         }
     }
 
@@ -254,6 +268,19 @@ impl Choice {
     /// Whether a sequence's bits are promised not to depend on the rest of the batch.
     pub fn is_batch_invariant(&self) -> bool {
         self.is_batch_invariant
+    }
+
+    /// Records that this kernel takes the shared prefixes, and `rest` the other keys.
+    pub(crate) fn with_shared_keys(mut self, keys: usize, rest: &Self) -> Self {
+        self.reason =
+            format!("{}; for up to {keys} shared keys, and {rest} for the others", self.reason);
+        self.shared_memory = self.shared_memory.max(rest.shared_memory);
+        Self { shared_keys: keys, ..self }
+    }
+
+    /// The longest [prefix](Hints::with_shared_prefixes) that is read once for several sequences.
+    pub fn shared_keys(&self) -> usize {
+        self.shared_keys
     }
 
     /// Whether equal runs of the plan give equal bits.

@@ -4,12 +4,16 @@
 //! does the work. [`Attention::run`] does it in one call; [`Attention::plan`] prepares a [`Plan`]
 //! that many calls share. [`Attention::backward`] computes [`Gradients`].
 //!
+//! For serving, a [`KvCache`] owns pages of keys and values. An engine with its own allocator uses
+//! [`PageTables`], [`Append`] and [`copy_pages`] instead.
+//!
 //! Masks and score changes are written with the handles in [`expr`]. Backend authors also read
 //! [`backend`] and [`ir`].
 
 mod append;
 mod attention;
 pub mod backend;
+mod cache;
 mod copy;
 mod dtype;
 mod error;
@@ -35,6 +39,7 @@ pub use append::rope::{Pairing, Rope};
 pub use append::{Append, AppendPlan, AppendTensors, Pool};
 pub use attention::Attention;
 pub use backend::{AttentionBackend, Feature, Features};
+pub use cache::{CacheConfig, KvCache, SequenceId, Step};
 pub use copy::{CopyPlan, PageCopy, copy_pages};
 pub use dtype::{DType, Element, F8E4M3};
 pub use error::{Error, Result};

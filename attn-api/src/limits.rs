@@ -5,12 +5,14 @@
 
 use crate::{Error, Result};
 
-/// Positions in one tensor, and the size of a query offset.
+/// Positions in one tensor or cache, and the size of a query offset.
 pub const MAX_LENGTH: usize = 1 << 28;
 /// Sequences in one batch.
 pub const MAX_SEQUENCES: usize = 1 << 24;
 /// Query heads.
 pub const MAX_HEADS: usize = 1 << 20;
+/// Layers of one cache.
+pub const MAX_LAYERS: usize = 1 << 16;
 /// Query rows over all sequences and heads.
 pub const MAX_ROWS: usize = 1 << 30;
 /// Splits of one row's keys.

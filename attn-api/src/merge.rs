@@ -98,6 +98,11 @@ pub struct MergeProblem {
 }
 
 impl MergeProblem {
+    /// Checks the tensors, which may be placeholders, with no backend.
+    pub fn new(tensors: MergeTensors<'_>) -> Result<Self> {
+        Ok(tensors.checked()?.0)
+    }
+
     /// Each part's output, in f32, f16 or bf16, and its f32 LSE, which has one feature.
     pub fn parts(&self) -> &[[Operand; 2]; 2] {
         &self.parts

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::backend::{BackwardProblem, Call, Prepared, Problem, Update};
+use crate::backend::{BackwardProblem, Call, Prepared, Problem, Update, prefixes};
 use crate::{
     Attention, AttentionBackend, Choice, DType, Error, Gradients, Hints, Result, Tensor, Tensors,
     View, ViewMut,
@@ -60,10 +60,9 @@ fn run_once(backend: &Arc<dyn AttentionBackend>, call: Call<'_>) -> Result<()> {
 /// A compiled and scheduled problem, which the layers of a model can share.
 ///
 /// It fixes the shapes, strides, alignments, lengths, pages, active heads, masks and tables. From
-/// run to run, the
-/// tensors' addresses and contents, the scale, the numbers in a score change, and the dropout's
-/// seed and rate are free. A scale outside 2^-40 to 2^40 counts as a score change, so it does not
-/// share a plan with one inside, and a rate of 0 does not share one with a rate above 0.
+/// run to run, the tensors' addresses and contents, the scale, the numbers in a score change, and
+/// the dropout's seed and rate are free. A scale outside 2^-40 to 2^40 counts as a score change, so
+/// it does not share a plan with one inside, and a rate of 0 does not share one with a rate above 0.
 pub struct Plan {
     backend: Arc<dyn AttentionBackend>,
     hints: Hints,
@@ -77,11 +76,25 @@ impl Plan {
         call: &Call<'_>,
         hints: &Hints,
     ) -> Result<Self> {
-        hints.validate()?;
         check_support(&**backend, call)?;
-        let prepared = match BackwardProblem::of(&call.problem) {
-            Some(_) if hints.capacity().is_some() || hints.is_batch_invariant() => {
-                let reason = "a capacity and batch invariance are for the forward pass";
+        Self::of(backend, &call.problem, hints)
+    }
+
+    pub(crate) fn of(
+        backend: &Arc<dyn AttentionBackend>,
+        problem: &Problem,
+        hints: &Hints,
+    ) -> Result<Self> {
+        hints.validate()?;
+        check_features(&**backend, problem)?;
+        let prepared = match BackwardProblem::of(problem) {
+            Some(_)
+                if hints.capacity().is_some()
+                    || hints.is_batch_invariant()
+                    || hints.shares_prefixes =>
+            {
+                let reason =
+                    "a capacity, batch invariance and shared prefixes are for the forward pass";
                 return Err(Error::UnusableHint {
                     backend: backend.name().into(),
                     reason: reason.into(),
@@ -89,8 +102,11 @@ impl Plan {
             }
             Some(problem) => backend.plan_backward(&problem, hints)?,
             None => {
-                hints.capacity().map_or(Ok(()), |capacity| capacity.admit(&call.problem))?;
-                backend.plan(&call.problem, hints)?
+                hints.capacity().map_or(Ok(()), |capacity| capacity.admit(problem))?;
+                match hints.shares_prefixes {
+                    true => prefixes::prepare(backend, problem, hints)?,
+                    false => backend.plan(problem, hints)?,
+                }
             }
         };
         if let Some(reason) = hints.ignored_by(&prepared.choice) {
@@ -127,16 +143,23 @@ impl Plan {
     /// On CUDA every address and launch dimension stays as it is, so a captured graph of this
     /// plan's runs now computes the new problem. After an error the plan is as it was.
     pub fn update(&mut self, attention: &Attention<View<'_>>, tensors: Tensors<'_>) -> Result<()> {
-        let fixed = || Error::option("capacity", "only a plan made with one can be updated");
-        let capacity = self.hints.capacity().ok_or_else(fixed)?;
-        let call = Call::new(attention, tensors)?;
-        call.problem.lasting_difference(self.problem()).map_or(Ok(()), mismatch)?;
-        capacity.admit(&call.problem)?;
-        match self.prepared.kernel.update(&call.problem)? {
-            Update::Done => self.prepared.problem = call.problem,
-            Update::PlanAgain => *self = Self::new(&self.backend, &call, &self.hints)?,
+        let problem = Problem::new(attention, tensors)?;
+        if self.update_in_place(&problem)? == Update::PlanAgain {
+            *self = Self::of(&self.backend, &problem, &self.hints)?;
         }
         Ok(())
+    }
+
+    pub(crate) fn update_in_place(&mut self, problem: &Problem) -> Result<Update> {
+        let fixed = || Error::option("capacity", "only a plan made with one can be updated");
+        let capacity = self.hints.capacity().ok_or_else(fixed)?;
+        problem.lasting_difference(self.problem()).map_or(Ok(()), mismatch)?;
+        capacity.admit(problem)?;
+        let update = self.prepared.kernel.update(problem)?;
+        if update == Update::Done {
+            self.prepared.problem = problem.clone();
+        }
+        Ok(update)
     }
 
     /// The kernel that was picked, and why.
@@ -177,10 +200,13 @@ impl fmt::Debug for Plan {
 }
 
 pub(crate) fn check_support(backend: &dyn AttentionBackend, call: &Call<'_>) -> Result<()> {
-    match backend.features().lacking(&call.problem) {
-        Some(what) => Err(Error::Unsupported { backend: backend.name().into(), what }),
-        None => check_reach(backend, call.views()),
-    }
+    check_features(backend, &call.problem)?;
+    check_reach(backend, call.views())
+}
+
+fn check_features(backend: &dyn AttentionBackend, problem: &Problem) -> Result<()> {
+    let lacking = backend.features().lacking(problem);
+    lacking.map_or(Ok(()), |what| Err(Error::Unsupported { backend: backend.name().into(), what }))
 }
 
 pub(crate) fn mismatch((what, tensor): (&str, Option<&str>)) -> Result<()> {

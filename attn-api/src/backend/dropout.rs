@@ -49,6 +49,12 @@ impl Dropout {
         Ok(Some(Self { keep: Program { parameters, ..KEEP.clone() }, factor }))
     }
 
+    /// Makes key 0 draw what key `keys` did.
+    pub(super) fn skip_keys(&mut self, keys: usize) {
+        let key_seed = &mut self.keep.parameters[2];
+        *key_seed = Scalar::I32(key_seed.to_bits().wrapping_add(keys as u32).cast_signed());
+    }
+
     /// Whether a weight survives. Its nodes are the same for every seed and rate, which reach it as
     /// four parameters. It reads no score, table or tensor, and six operations vary by score.
     pub fn keep(&self) -> &Program {

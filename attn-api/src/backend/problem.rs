@@ -5,7 +5,7 @@ use super::heads::ActiveHeads;
 use super::sequences::Sequences;
 use super::{Band, Dropout, Feature, Sequence};
 use crate::ir::{Coord, NodeId, Op, Program};
-use crate::{DType, PageTables, View};
+use crate::{DType, Layout, PageTables, Result, View, ViewMut};
 
 /// What a plan knows of a tensor: everything but its address. It always has four axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +52,34 @@ impl Operand {
     /// A power of two, at most 16, that divides the first element's address in every run.
     pub fn alignment(&self) -> usize {
         self.alignment
+    }
+
+    /// The same rows as one batch entry, if the entries follow each other evenly in memory.
+    pub(super) fn packed(&self) -> Option<Self> {
+        let ([batch, heads, rows, features], [between, by_head, by_row, by_feature]) =
+            (self.shape, self.strides);
+        let step = if rows == 1 { between } else { by_row };
+        let (shape, strides) = ([1, heads, batch * rows, features], [0, by_head, step, by_feature]);
+        (batch <= 1 || step.checked_mul(rows as isize) == Some(between)).then_some(Self {
+            shape,
+            strides,
+            ..*self
+        })
+    }
+
+    /// The layout of its first axes, with the first element at `offset`.
+    pub(super) fn layout(&self, axes: usize, offset: usize) -> Result<Layout> {
+        Layout::strided(self.dtype, &self.shape[..axes], &self.strides[..axes], offset)
+    }
+
+    /// A placeholder for the first axes of this output, aligned just as it is.
+    pub(super) fn stand_in(&self, axes: usize) -> Result<ViewMut<'static>> {
+        let below = |axis: usize| {
+            self.strides[axis].min(0).unsigned_abs() * self.shape[axis].saturating_sub(1)
+        };
+        let offset = (0..4).map(below).sum::<usize>().next_multiple_of(16)
+            + self.alignment / self.dtype.size();
+        ViewMut::placeholder(self.layout(axes, offset)?)
     }
 
     pub(super) fn difference(&self, planned: &Self) -> Option<&'static str> {

@@ -130,21 +130,45 @@ impl Sequences {
                 Some(Offsets::Same(offset)) => *offset,
                 Some(Offsets::Each(offsets)) => offsets[index],
             };
-            let size = usize::try_from(offset.unsigned_abs()).unwrap_or(usize::MAX);
-            limits::check("the size of a query offset", size, MAX_LENGTH)?;
-            Ok(Sequence { index: index as u32, queries, keys, q_offset: offset as i32 })
+            Ok(Sequence { index: index as u32, queries, keys, q_offset: checked_offset(offset)? })
         };
         if is_uniform {
             return Ok(Self::Uniform { first: sequence(0)?, count });
         }
-        let all: Arc<[Sequence]> = (0..count).map(sequence).collect::<Result<_>>()?;
+        let ragged = [queries.bounds.is_some(), keys.bounds.is_some()];
+        Ok(Self::listed((0..count).map(sequence).collect::<Result<_>>()?, ragged))
+    }
+
+    /// The same queries, each sequence with the number of keys and the offset that `keys` gives.
+    /// `is_same` says that it treats sequences of equal lengths alike.
+    pub(super) fn with_keys(
+        &self,
+        is_same: bool,
+        keys: impl Fn(&Sequence) -> (usize, i64),
+    ) -> Result<Self> {
+        let changed = |old: Sequence| {
+            let (len, offset) = keys(&old);
+            Ok(Sequence {
+                keys: Span { len: len as u32, ..old.keys },
+                q_offset: checked_offset(offset)?,
+                ..old
+            })
+        };
+        match *self {
+            Self::Uniform { first, count } if is_same => {
+                Ok(Self::Uniform { first: changed(first)?, count })
+            }
+            _ => {
+                let all = (0..self.len()).map(|index| changed(self.get(index)));
+                Ok(Self::listed(all.collect::<Result<_>>()?, self.ragged()))
+            }
+        }
+    }
+
+    fn listed(all: Arc<[Sequence]>, [ragged_queries, ragged_keys]: [bool; 2]) -> Self {
         let most = |size: fn(&Sequence) -> usize| all.iter().map(size).max().unwrap_or(0);
-        Ok(Self::Listed {
-            longest: [most(Sequence::rows), most(Sequence::kv_len)],
-            all,
-            ragged_queries: queries.bounds.is_some(),
-            ragged_keys: keys.bounds.is_some(),
-        })
+        let longest = [most(Sequence::rows), most(Sequence::kv_len)];
+        Self::Listed { all, ragged_queries, ragged_keys, longest }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -255,6 +279,11 @@ impl Side<'_> {
         let [batch, start, capacity, len] = [batch, start, capacity, len].map(|n| n as u32);
         Ok(Span { batch, start, capacity, len })
     }
+}
+
+fn checked_offset(offset: i64) -> Result<i32> {
+    let size = usize::try_from(offset.unsigned_abs()).unwrap_or(usize::MAX);
+    limits::check("the size of a query offset", size, MAX_LENGTH).map(|()| offset as i32)
 }
 
 fn check_count(option: &'static str, given: usize, sequences: usize) -> Result<()> {

@@ -48,6 +48,10 @@ impl<'a> Call<'a> {
         let lse = tensors.lse.map(|lse| lse.spread(LSE_AXES));
         let (q_shape, k_shape) = (q.layout().padded_shape(), k.layout().padded_shape());
         let sequences = Sequences::new(&attention.options, q_shape, k_shape)?;
+        // A shard is checked as the whole problem that it is part of, and cut out of it at the end.
+        let (shard, has_offsets) =
+            (&attention.options.shard, attention.options.q_offsets.is_some());
+        let whole = shard.as_ref().map(|shard| shard.whole(&sequences, has_offsets)).transpose()?;
         let sinks = sinks(attention, q_shape[1])?;
         let scales = input_scales(attention, q.layout().dtype(), &sequences, q_shape, k_shape)?;
         let kv_scales = kv_scales(attention, q.layout().dtype(), &k.layout())?;
@@ -64,7 +68,7 @@ impl<'a> Call<'a> {
             kv_scales: kv_scales
                 .map(|[k, v]| [Operand::of("k_scales", &k), Operand::of("v_scales", &v)]),
             tensors: Vec::new(),
-            sequences,
+            sequences: whole.unwrap_or_else(|| sequences.clone()),
             pages: attention.options.pages.clone(),
             values_in_keys: attention.options.values_in_keys,
             heads,
@@ -87,6 +91,10 @@ impl<'a> Call<'a> {
         problem.tensors = binder.operands()?;
         problem.block_mask = blocks.and_then(|mask| mask.among(binder.views.iter().map(|v| v.0)));
         attention.options.masks.iter().try_for_each(|mask| mask.check(&problem))?;
+        if let Some(shard) = shard {
+            let len = |index| sequences.get(index).kv_len();
+            problem = problem.keys_from(&shard.starts, Some(&shard.totals), len)?;
+        }
 
         let (workspace, backward, input_scales) = (tensors.workspace, None, scales);
         let (sources, tensors) = binder.views.into_iter().unzip();
@@ -360,7 +368,8 @@ impl<'a> Binder<'_, 'a> {
         if ragged_queries {
             full[2] = problem.sequences().map(|sequence| sequence.q_len()).max().unwrap_or(0);
         }
-        let loose_keys = ragged_keys || problem.pages.is_some();
+        let loose_keys =
+            ragged_keys || problem.pages.is_some() || self.attention.options.shard.is_some();
         if loose_keys {
             full[3] = problem.longest_keys();
         }

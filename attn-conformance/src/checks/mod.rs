@@ -7,6 +7,7 @@
 mod backward;
 mod block_masks;
 pub(crate) mod build;
+mod cache_model;
 mod caches;
 mod dropout;
 mod expressions;
@@ -17,6 +18,7 @@ mod numerics;
 mod operations;
 mod options;
 mod paging;
+mod prefixes;
 mod probes;
 mod recipe;
 mod sequences;
@@ -193,6 +195,8 @@ pub(crate) fn all() -> Vec<Check> {
         backward::add,
         dropout::add,
         paging::add,
+        prefixes::add,
+        cache_model::add,
         caches::add,
         heads::add,
         operations::add,
