@@ -266,6 +266,24 @@ fn bench_counts_only_what_is_kept() {
 }
 
 #[test]
+fn bench_counts_a_quantised_cache_and_only_the_active_heads() {
+    let json =
+        Folder::new().bench("--shape 2,8,4,1,100,16 --page-size 7 --kv-dtype i8 --active-heads 3");
+    let number = |key: &str| json[key].as_f64().unwrap();
+    assert_near(number("kept_fraction"), 3.0 / 8.0);
+    assert_near(number("tflops") * number("median_ms") * 1e9, 4.0 * 2.0 * 3.0 * 100.0 * 16.0);
+    // Two of the four key and value heads are read, with two f32 scales for each token.
+    assert_near(
+        number("kv_gb_per_s") * number("median_ms") * 1e6,
+        2.0 * 2.0 * 100.0 * (32.0 + 8.0),
+    );
+    assert!(
+        json["page_size"] == 7 && json["kv_dtype"] == "i8" && json["active_heads"] == 3,
+        "{json}"
+    );
+}
+
+#[test]
 fn bench_runs_every_mask() {
     let folder = Folder::new();
     let refusal = folder.refuses("bench --mask none-such", 2, "possible values").stderr;
@@ -299,7 +317,7 @@ fn bench_refuses_bad_values_and_prints_no_result() {
         ("--shape 1,1,1,0,4,8", 2, "at least 1"),
         ("--shape 1,1,1,x,4,8", 2, "`x`"),
         ("--shape 1,3,2,4,4,8", 1, "heads"),
-        ("--shape 1,1,1,4,4,513", 1, "513"),
+        ("--shape 1,1,1,4,4,4097", 1, "4097"),
         ("--shape 1,1,1,4,999999999999,8", 1, "limit"),
         ("--shape 16777216,1048576,1,1024,1,64", 1, "limit"),
         ("--dtype f64", 2, "bf16"),
@@ -308,6 +326,11 @@ fn bench_refuses_bad_values_and_prints_no_result() {
         ("--softcap 0", 1, "leave the option out"),
         ("--softcap -2", 1, "softcap"),
         ("--softcap nan", 1, "softcap"),
+        ("--page-size 0", 2, "--page-size"),
+        ("--page-size 999999999", 1, "limit"),
+        ("--page-size 16 --backward", 2, "--backward"),
+        ("--kv-dtype i4", 2, "f8e4m3"),
+        ("--active-heads 9", 1, "8 query heads"),
         ("--fast", 2, "--fast"),
     ];
     for (flags, code, cause) in refused {

@@ -1,11 +1,13 @@
 //! Checks one random problem, then times it with its data on the device.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use attn_conformance::{Accuracy, Case, Resident};
 use attn_kit::backend::Problem;
+use attn_kit::expr::{Bool, Coords};
 use attn_kit::masks::{Causal, KeyRange, SlidingWindow};
 use attn_kit::{Attention, Choice, DType, Feature, Hints, Pattern, SparseMask, View};
 
@@ -13,6 +15,7 @@ use super::{Job, problem};
 use crate::Backend;
 
 const CHECKED_ROWS: usize = 64;
+const LARGE_PAGE: usize = 4096;
 const WARM_UP: Duration = Duration::from_millis(5);
 /// Short, because a GPU slows down as it stays busy.
 const TIMED_ON_A_GPU: Duration = Duration::from_millis(40);
@@ -44,8 +47,25 @@ pub fn measure(backend: &Backend, job: &Job) -> Result<Measurement> {
     let plain = problem(&Attention::new(), job.shape())?;
     let (size, limit) = (plain.head_size(), backend.features().max_head_size());
     ensure!(size <= limit, "a head size of {size} is past {}'s limit of {limit}", backend.name());
-    let is_listed = !job.backward || backend.features().list().contains(&Feature::Backward);
-    ensure!(is_listed, "{} does not support {}", backend.name(), Feature::Backward);
+    let (heads, active) = (plain.q_heads(), job.active_heads());
+    ensure!(active <= heads, "--active-heads is {active}, but there are {heads} query heads");
+    // Every sequence gets a whole page, however few keys it has.
+    let (page_size, most) =
+        (job.page_size.map_or(1, NonZeroUsize::get), plain.longest_keys().max(LARGE_PAGE));
+    ensure!(
+        page_size <= most,
+        "--page-size is {page_size}, past the limit of {most} for this shape"
+    );
+    let needs = [
+        (job.backward, Feature::Backward),
+        (job.page_size.is_some(), Feature::Paged),
+        (job.kv_dtype.is_some(), Feature::QuantisedKeys),
+        (active < heads, Feature::InactiveHeads),
+    ];
+    for (is_needed, feature) in needs {
+        let is_listed = !is_needed || backend.features().list().contains(&feature);
+        ensure!(is_listed, "{} does not support {feature}", backend.name());
+    }
     let (case, kept_fraction) = case(job, is_on_host)?;
     let mut resident = case.upload(backend)?;
     let hints = if job.deterministic { Hints::new().with_determinism() } else { Hints::new() };
@@ -119,6 +139,17 @@ fn case(job: &Job, is_on_host: bool) -> Result<(Case, f64)> {
     if let Some(rate) = job.dropout {
         case = case.dropout(rate, 0);
     }
+    if let Some(size) = job.page_size {
+        case = case.paged(size.get());
+    }
+    if let Some(dtype) = job.kv_dtype() {
+        case = case.quantised(dtype)?;
+    }
+    let active = job.active_heads();
+    if active < heads {
+        case = case.active_heads(&(0..heads).map(|head| head < active).collect::<Vec<_>>());
+        kept = Arc::new(kept.and(FirstHeads(active as i32)));
+    }
     if job.backward {
         case = case.random_d_out(0)?;
     }
@@ -129,14 +160,25 @@ fn case(job: &Job, is_on_host: bool) -> Result<(Case, f64)> {
     Ok((case, Pattern::of(kept, [1, heads, rows, keys])?.density()))
 }
 
-/// The bytes of the keys and values that some query sees.
+struct FirstHeads(i32);
+
+impl SparseMask for FirstHeads {
+    fn keep<'t>(&self, at: Coords<'t>) -> Bool<'t> {
+        at.head().lt(self.0)
+    }
+}
+
+/// The bytes of the keys and values that some query sees, with their scales.
 fn kv_bytes(problem: &Problem) -> Option<usize> {
     let band = problem.band();
     let keys = problem.sequences().map(|sequence| {
         band.keys(&sequence, sequence.q_len() - 1).end - band.keys(&sequence, 0).start
     });
-    let key_bytes = (problem.head_size() + problem.value_size()) * problem.dtype().size();
-    problem.mask().is_none().then(|| keys.sum::<usize>() * problem.kv_heads() * key_bytes)
+    let key_bytes = (problem.head_size() + problem.value_size()) * problem.k().dtype().size();
+    let key_bytes =
+        key_bytes + problem.kv_scales().map_or(0, |scales| scales.len() * size_of::<f32>());
+    let kv_heads = (0..problem.kv_heads()).filter(|&head| problem.is_kv_active(head)).count();
+    problem.mask().is_none().then(|| keys.sum::<usize>() * kv_heads * key_bytes)
 }
 
 fn milliseconds(time: Duration) -> f64 {

@@ -5,6 +5,7 @@ mod measure;
 
 use std::fmt;
 use std::io::{Write, stdout};
+use std::num::NonZeroUsize;
 
 use anyhow::Result;
 use attn_kit::backend::Problem;
@@ -56,6 +57,15 @@ struct Job {
     /// Zero this share of the weights
     #[arg(long, value_name = "RATE", allow_negative_numbers = true)]
     dropout: Option<f32>,
+    /// Store the keys and values in shuffled pages of N tokens
+    #[arg(long, value_name = "N", conflicts_with = "backward")]
+    page_size: Option<NonZeroUsize>,
+    /// Quantise the keys and values, with a scale for each token and head
+    #[arg(long, value_enum, value_name = "TYPE", conflicts_with = "backward")]
+    kv_dtype: Option<CacheTypeName>,
+    /// Keep the first N query heads, and switch the others off
+    #[arg(long, value_name = "N")]
+    active_heads: Option<usize>,
     /// Time the backward pass alone, which counts 2.5 times the forward's operations
     #[arg(long)]
     backward: bool,
@@ -71,7 +81,26 @@ enum TypeName {
     Bf16,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum CacheTypeName {
+    #[value(alias = "fp8")]
+    F8e4m3,
+    #[value(alias = "int8")]
+    I8,
+}
+
 impl Job {
+    fn kv_dtype(&self) -> Option<DType> {
+        self.kv_dtype.map(|name| match name {
+            CacheTypeName::F8e4m3 => DType::F8E4M3,
+            CacheTypeName::I8 => DType::I8,
+        })
+    }
+
+    fn active_heads(&self) -> usize {
+        self.active_heads.unwrap_or(self.shape()[1])
+    }
+
     fn shape(&self) -> [usize; 6] {
         self.shape.unwrap_or(DEFAULT_SHAPE)
     }
@@ -95,6 +124,9 @@ impl fmt::Display for Job {
             self.softcap.map(|cap| format!("softcap {cap}")),
             self.mask.map(MaskName::name),
             self.dropout.map(|rate| format!("dropout {rate}")),
+            self.page_size.map(|size| format!("pages of {size}")),
+            self.kv_dtype().map(|dtype| format!("{dtype} cache")),
+            self.active_heads.map(|heads| format!("{heads} heads on")),
             self.backward.then(|| "backward".into()),
             self.deterministic.then(|| "deterministic".into()),
         ];
@@ -214,6 +246,9 @@ fn to_json(backend: &Backend, job: &Job, measurement: &Measurement) -> serde_jso
         "softcap": job.softcap,
         "mask": job.mask.map(MaskName::name),
         "dropout": job.dropout,
+        "page_size": job.page_size,
+        "kv_dtype": job.kv_dtype().unwrap_or(measurement.dtype).to_string(),
+        "active_heads": job.active_heads(),
         "backward": job.backward,
         "deterministic": choice.is_deterministic(),
         "median_ms": measurement.median_ms,
