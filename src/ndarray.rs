@@ -90,6 +90,7 @@ impl Forward for Attention<'_> {
         v: &ArrayRef4<T>,
     ) -> Result<(Array4<T>, Array3<f32>)> {
         let (batch, heads, rows, _) = q.dim();
+        let heads = self.output_heads(heads);
         let layout = Layout::new(DType::F32, &[batch, heads, rows])?;
         let (out, lse) = run_into_new(self, [q, k, v], Some(layout))?;
         Ok((out, Array::from_shape_vec([batch, heads, rows], lse).expect("one value a row")))
@@ -102,7 +103,8 @@ impl Forward for Attention<'_> {
         v: &ArrayRef4<T>,
         out: &mut ArrayRef4<U>,
     ) -> Result<()> {
-        host::run(self, Tensors::new(view(q)?, view(k)?, view(v)?, view_mut(out)?))
+        let tensors = Tensors::new(view(q)?, view(k)?, view(v)?, view_mut(out)?);
+        host::with_plans(|plans| plans.run(&host::BACKEND, self, tensors))
     }
 }
 
@@ -129,7 +131,7 @@ impl Backward for Attention<'_> {
     }
 
     fn gradients_into(&self, gradients: Gradients<'_>) -> Result<()> {
-        host::run_backward(self, gradients, &Hints::new())
+        host::with_plans(|plans| plans.run_backward(&host::BACKEND, self, gradients, &Hints::new()))
     }
 }
 
@@ -169,8 +171,18 @@ fn run_into_new<T: Element>(
     lse: Option<Layout>,
 ) -> Result<(Array4<T>, Vec<f32>)> {
     let (batch, heads, rows, _) = q.dim();
-    let shape = [batch, heads, rows, v.dim().3];
-    let inputs = [view(q)?, view(k)?, view(v)?];
-    let (out, lse) = host::run_into_new(attention, inputs, Layout::new(T::DTYPE, &shape)?, lse)?;
-    Ok((Array::from_shape_vec(shape, out).expect("made for this shape"), lse))
+    let shape = [batch, attention.output_heads(heads), rows, v.dim().3];
+    let (layout, mut out, mut sums) = (Layout::new(T::DTYPE, &shape)?, Vec::new(), Vec::new());
+    let mut tensors = Tensors::new(view(q)?, view(k)?, view(v)?, host::reserve(&mut out, layout)?);
+    if let Some(layout) = lse {
+        tensors = tensors.lse(host::reserve(&mut sums, layout)?);
+    }
+    host::with_plans(|plans| plans.run(&host::BACKEND, attention, tensors))?;
+    // SAFETY: a run that succeeds writes every element of its outputs, and `reserve` checked that
+    // those elements are exactly the first `len` of each vector.
+    unsafe {
+        out.set_len(layout.len());
+        sums.set_len(lse.map_or(0, |layout| layout.len()));
+    }
+    Ok((Array::from_shape_vec(shape, out).expect("made for this shape"), sums))
 }

@@ -1,46 +1,21 @@
-//! The fused kernel on candle's CPU tensors.
+//! candle's CPU tensors as views.
 
-use attn_api::{DType, Element, Hints, Layout, Result, View, ViewMut, bf16, f16};
-use candle_core::{CpuStorage, Storage, Tensor, WithDType};
+use attn_api::{DType, Layout, Result, View, ViewMut};
+use candle_core::{CpuStorage, Storage, WithDType};
 
-use super::gradient::Pass;
-use super::layouts::{Input, Outputs};
-use super::{Attention, Filled};
+use super::layouts::Input;
 use crate::host;
 
-pub(super) fn run(attention: &Attention, qkv: [&Tensor; 3], outputs: &Outputs) -> Result<Filled> {
-    let [q, k, v] = Input::qkv(qkv)?;
-    let locked = attention.try_map(Input::new)?;
-    let attention = locked.try_map(|_, input| view(input))?;
-    let qkv = [view(&q)?, view(&k)?, view(&v)?];
-    match outputs.out.dtype() {
-        DType::F16 => fill::<f16>(&attention, qkv, outputs),
-        DType::BF16 => fill::<bf16>(&attention, qkv, outputs),
-        _ => fill::<f32>(&attention, qkv, outputs),
-    }
-}
-
-fn fill<T: Element + WithDType>(
-    attention: &attn_api::Attention<View<'_>>,
-    qkv: [View<'_>; 3],
-    outputs: &Outputs,
-) -> Result<Filled> {
-    let (out, lse) = host::run_into_new::<T>(attention, qkv, outputs.out, outputs.lse)?;
-    let lse = outputs.lse.map(|_| Storage::Cpu(CpuStorage::F32(lse)));
-    Ok((Storage::Cpu(T::to_cpu_storage_owned(out)), lse))
-}
-
-pub(super) fn run_backward(
-    pass: &Pass<'_>,
+/// See [`Lender::fill`](super::lender::Lender::fill).
+pub(super) fn fill(
+    inputs: &[Input<'_>],
     layouts: &[Layout],
-    hints: &Hints,
+    run: impl for<'v> FnOnce(&[View<'v>], Vec<ViewMut<'v>>) -> Result<()>,
 ) -> Result<Vec<Storage>> {
-    let (inputs, locked) = (pass.inputs()?, pass.attention.try_map(Input::new)?);
     let inputs = inputs.iter().map(view).collect::<Result<Vec<_>>>()?;
     let mut filled: Vec<CpuStorage> = layouts.iter().map(|layout| empty(layout.dtype())).collect();
     let outputs = filled.iter_mut().zip(layouts).map(|(storage, &layout)| reserve(storage, layout));
-    let call = pass.call(&inputs, outputs.collect::<Result<_>>()?);
-    host::run_backward(&locked.try_map(|_, input| view(input))?, call, hints)?;
+    run(&inputs, outputs.collect::<Result<_>>()?)?;
     for (storage, layout) in filled.iter_mut().zip(layouts) {
         // SAFETY: a run that succeeds writes every element of its outputs, which are exactly the
         // first `len` of each vector.

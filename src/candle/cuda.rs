@@ -1,60 +1,48 @@
-//! The fused kernel on candle's CUDA tensors, enqueued on their device's stream.
+//! candle's CUDA tensors as views, for work enqueued on their device's stream.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, ThreadId};
 
-use attn_api::{
-    AttentionBackend, DType, Error, Hints, Layout, PlanCache, Result, Tensors, View, ViewMut,
-};
+use attn_api::{AttentionBackend, DType, Error, Layout, PlanCache, Result, View, ViewMut};
 use attn_cuda::{CudaBackend, CudaMemory};
 use candle_core::cuda::cudarc::driver::sys::CUresult;
 use candle_core::cuda::cudarc::driver::{
     CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DriverError, SyncOnDrop,
 };
 use candle_core::cuda::{CudaStorageSlice, DeviceId};
-use candle_core::{CudaDevice, CudaStorage, Storage, Tensor};
+use candle_core::{CudaDevice, CudaStorage, Storage};
 
-use super::gradient::Pass;
-use super::layouts::{Input, Outputs};
-use super::{Attention, Filled};
+use super::layouts::Input;
+use super::lender::Lender;
 use crate::host::CACHED_PLANS;
 
 /// Bounds what a thread keeps alive in a program that goes on making devices.
 const CACHED_DEVICES: usize = 16;
+/// `CU_STREAM_PER_THREAD`.
+const PER_THREAD_STREAM: usize = 2;
 
 thread_local! {
     // For each thread, because candle's default stream is a different one on each.
     static QUEUES: Cell<VecDeque<Queue>> = const { Cell::new(VecDeque::new()) };
 }
 
-pub(super) fn run(
+/// One candle device's lender, with the plans that launch on its stream.
+struct Queue {
+    device: DeviceId,
+    plans: PlanCache,
+    // Last, so that the stream is dropped after all that uses it.
+    lender: Lender,
+}
+
+pub(super) fn with_queue<T>(
     device: &CudaDevice,
-    attention: &Attention,
-    qkv: [&Tensor; 3],
-    outputs: &Outputs,
-) -> Result<Filled> {
-    let (out, lse) = with_queue(device, |queue| queue.run(attention, qkv, outputs))?;
-    Ok((storage(device, out), lse.map(|lse| storage(device, lse))))
-}
-
-pub(super) fn run_backward(
-    device: &CudaDevice,
-    pass: &Pass<'_>,
-    layouts: &[Layout],
-    hints: &Hints,
-) -> Result<Vec<Storage>> {
-    let slices = with_queue(device, |queue| queue.run_backward(pass, layouts, hints))?;
-    Ok(slices.into_iter().map(|slice| storage(device, slice)).collect())
-}
-
-fn storage(device: &CudaDevice, slice: CudaStorageSlice) -> Storage {
-    Storage::Cuda(CudaStorage { slice, device: device.clone() })
-}
-
-fn with_queue<T>(device: &CudaDevice, run: impl FnOnce(&mut Queue) -> Result<T>) -> Result<T> {
+    run: impl FnOnce(&Lender, &mut PlanCache) -> Result<T>,
+) -> Result<T> {
     let mut queues = QUEUES.take();
-    let result = queue_of(device, &mut queues).and_then(run);
+    let result =
+        queue_of(device, &mut queues).and_then(|queue| run(&queue.lender, &mut queue.plans));
     QUEUES.set(queues);
     result
 }
@@ -63,86 +51,82 @@ fn queue_of<'a>(device: &CudaDevice, queues: &'a mut VecDeque<Queue>) -> Result<
     if let Some(found) = queues.iter().position(|queue| queue.device == device.id()) {
         return Ok(&mut queues[found]);
     }
-    let queue = Queue::new(device)?;
+    let lender = Lender::Cuda(Stream::new(device)?);
     queues.truncate(CACHED_DEVICES - 1);
-    queues.push_front(queue);
+    queues.push_front(Queue { device: device.id(), plans: PlanCache::new(CACHED_PLANS), lender });
     Ok(&mut queues[0])
 }
 
-/// One candle device's stream, with the backend and the plans that launch on it.
-struct Queue {
-    device: DeviceId,
-    plans: PlanCache,
+/// A candle device's stream, and a backend that works on it.
+pub(super) struct Stream {
     backend: Arc<CudaBackend>,
-    // Last, so that it is dropped after all that uses it.
+    last_thread: Mutex<ThreadId>,
+    // After the backend, so that they are dropped after it.
+    device: CudaDevice,
     stream: Arc<CudaStream>,
 }
 
-impl Queue {
-    fn new(device: &CudaDevice) -> Result<Self> {
+impl Stream {
+    pub(super) fn new(device: &CudaDevice) -> Result<Self> {
         let stream = device.cuda_stream();
         let (ordinal, handle) = (stream.context().ordinal(), stream.cu_stream());
-        // SAFETY: candle's streams belong to the primary context, and the queue holds this one
-        // until the backend and its plans are gone.
+        // SAFETY: candle's streams belong to the primary context, and this one is held until the
+        // backend, its plans and its memory are gone. Those change threads only through `enter`.
         let backend = Arc::new(unsafe { CudaBackend::from_raw_stream(ordinal, handle.cast()) }?);
-        Ok(Self { device: device.id(), plans: PlanCache::new(CACHED_PLANS), backend, stream })
+        Ok(Self {
+            backend,
+            last_thread: Mutex::new(thread::current().id()),
+            device: device.clone(),
+            stream,
+        })
     }
 
-    fn run(
-        &mut self,
-        attention: &Attention,
-        qkv: [&Tensor; 3],
-        outputs: &Outputs,
-    ) -> Result<(CudaStorageSlice, Option<CudaStorageSlice>)> {
-        let (backend, stream) = (&self.backend, &self.stream);
-        let mut out = allocate(stream, outputs.out)?;
-        let mut lse = outputs.lse.map(|layout| allocate(stream, layout)).transpose()?;
-        {
-            let (qkv, others) = (Input::qkv(qkv)?, attention.try_map(Input::new)?);
-            let [q, k, v] = qkv.each_ref().map(|input| Lent::input(backend, stream, input));
-            let others =
-                others.try_map(|_, input| Ok::<_, Error>(Lent::input(backend, stream, input)))?;
-            let mut out = Lent::output(backend, stream, &mut out, outputs.out);
-            let lse = lse.as_mut().zip(outputs.lse);
-            let mut lse = lse.map(|(slice, layout)| Lent::output(backend, stream, slice, layout));
+    pub(super) fn backend(&self) -> Arc<dyn AttentionBackend> {
+        self.backend.clone()
+    }
 
-            let mut tensors = Tensors::new(q.view()?, k.view()?, v.view()?, out.view_mut()?);
-            if let Some(lse) = &mut lse {
-                tensors = tensors.lse(lse.view_mut()?);
-            }
-            let backend: Arc<dyn AttentionBackend> = backend.clone();
-            self.plans.run(&backend, &others.try_map(|_, lent| lent.view())?, tensors)?;
+    /// Another thread's default stream cannot be named, so this waits for the whole device.
+    pub(super) fn enter(&self) -> Result<()> {
+        let mut last = self.last_thread.lock().unwrap_or_else(PoisonError::into_inner);
+        if *last != thread::current().id() && self.stream.cu_stream().addr() == PER_THREAD_STREAM {
+            self.stream.context().synchronize().map_err(failure)?;
+            *last = thread::current().id();
         }
-        Ok((out, lse))
+        Ok(())
     }
 
-    fn run_backward(
-        &mut self,
-        pass: &Pass<'_>,
+    /// See [`Lender::fill`].
+    pub(super) fn fill(
+        &self,
+        inputs: &[Input<'_>],
         layouts: &[Layout],
-        hints: &Hints,
-    ) -> Result<Vec<CudaStorageSlice>> {
+        run: impl for<'v> FnOnce(&[View<'v>], Vec<ViewMut<'v>>) -> Result<()>,
+    ) -> Result<Vec<Storage>> {
         let (backend, stream) = (&self.backend, &self.stream);
         let slices = layouts.iter().map(|&layout| allocate(stream, layout));
         let mut slices = slices.collect::<Result<Vec<_>>>()?;
         {
-            let (inputs, others) = (pass.inputs()?, pass.attention.try_map(Input::new)?);
-            let inputs: Vec<_> = inputs.iter().map(|x| Lent::input(backend, stream, x)).collect();
-            let others =
-                others.try_map(|_, input| Ok::<_, Error>(Lent::input(backend, stream, input)))?;
+            let lent: Vec<_> =
+                inputs.iter().map(|input| Lent::input(backend, stream, input)).collect();
             let outputs = slices.iter_mut().zip(layouts);
             let mut outputs: Vec<_> = outputs
                 .map(|(slice, &layout)| Lent::output(backend, stream, slice, layout))
                 .collect();
-
-            let inputs = inputs.iter().map(Lent::view).collect::<Result<Vec<_>>>()?;
-            let outputs = outputs.iter_mut().map(Lent::view_mut).collect::<Result<_>>()?;
-            let attention = others.try_map(|_, lent| lent.view())?;
-            let backend: Arc<dyn AttentionBackend> = backend.clone();
-            self.plans.run_backward(&backend, &attention, pass.call(&inputs, outputs), hints)?;
+            // Views of one allocation share one memory, so that values can be seen to lie in keys.
+            let views = lent.iter().map(|own| {
+                let first = lent.iter().find(|other| other.allocation == own.allocation);
+                View::new(&first.unwrap_or(own).memory, own.layout)
+            });
+            let views = views.collect::<Result<Vec<_>>>()?;
+            run(&views, outputs.iter_mut().map(Lent::view_mut).collect::<Result<_>>()?)?;
         }
-        Ok(slices)
+        let storage = |slice| Storage::Cuda(CudaStorage { slice, device: self.device.clone() });
+        Ok(slices.into_iter().map(storage).collect())
     }
+}
+
+fn failure(error: DriverError) -> Error {
+    Error::Device { backend: "cuda".into(), reason: error.to_string() }
 }
 
 fn allocate(stream: &Arc<CudaStream>, layout: Layout) -> Result<CudaStorageSlice> {
@@ -158,13 +142,15 @@ fn allocate(stream: &Arc<CudaStream>, layout: Layout) -> Result<CudaStorageSlice
         DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY) => {
             Error::OutOfMemory { bytes: layout.byte_len() }
         }
-        _ => Error::Device { backend: "cuda".into(), reason: error.to_string() },
+        _ => failure(error),
     })
 }
 
 /// candle's memory, lent to the backend until after the launch.
 struct Lent<'a> {
     memory: CudaMemory,
+    /// The address and the size.
+    allocation: (u64, usize),
     layout: Layout,
     /// Dropping it records the launch, so that other streams wait before they free or overwrite.
     _guard: SyncOnDrop<'a>,
@@ -214,11 +200,8 @@ impl<'a> Lent<'a> {
     fn new(backend: &CudaBackend, (pointer, bytes, guard): Borrowed<'a>, layout: Layout) -> Self {
         // SAFETY: this is a whole allocation on the backend's device, borrowed for as long as the
         // guard, and cudarc frees it only after the work enqueued until then.
-        Self { memory: unsafe { backend.wrap(pointer, bytes) }, layout, _guard: guard }
-    }
-
-    fn view(&self) -> Result<View<'_>> {
-        View::new(&self.memory, self.layout)
+        let memory = unsafe { backend.wrap(pointer, bytes) };
+        Self { memory, allocation: (pointer, bytes), layout, _guard: guard }
     }
 
     fn view_mut(&mut self) -> Result<ViewMut<'_>> {

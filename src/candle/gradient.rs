@@ -17,11 +17,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, ThreadId};
 
 use attn_api::{Error, Gradients, Hints, Layout, View, ViewMut};
-use candle_core::{Device, Result, Storage, Tensor};
+use candle_core::{Result, Storage, Tensor};
 
 use super::handover::Handover;
 use super::layouts::{self, Input, Outputs};
-use super::{Attention, cpu, refusal};
+use super::lender::Lender;
+use super::{Attention, refusal};
 
 static IS_DETERMINISTIC: AtomicBool = AtomicBool::new(false);
 
@@ -179,12 +180,21 @@ impl Pass<'_> {
         let layouts = inputs.chain(options).map(layout).collect::<attn_api::Result<Vec<_>>>()?;
         let is_deterministic = IS_DETERMINISTIC.load(Ordering::Relaxed);
         let hints = if is_deterministic { Hints::new().with_determinism() } else { Hints::new() };
-        match self.qkv[0].device() {
-            Device::Cpu => cpu::run_backward(self, &layouts, &hints),
-            #[cfg(feature = "candle-cuda")]
-            Device::Cuda(device) => super::cuda::run_backward(device, self, &layouts, &hints),
-            _ => unreachable!("the forward pass ran on this device"),
-        }
+        Lender::shared(self.qkv[0].device(), |lender, plans| {
+            lender.fill_with(
+                self.attention,
+                self.inputs()?,
+                &layouts,
+                |attention, inputs, outputs| {
+                    plans.run_backward(
+                        &lender.backend(),
+                        attention,
+                        self.call(inputs, outputs),
+                        &hints,
+                    )
+                },
+            )
+        })
     }
 
     /// Locks the tensors that [`call`](Self::call) wants views of.

@@ -59,18 +59,20 @@ impl Handover {
 
 /// Makes results that depend on every tracked input, so that asking for a gradient through them
 /// fails instead of giving none.
-pub(super) fn without_gradients<'a>(
+pub(super) fn without_gradients<'a, const N: usize>(
     inputs: impl Iterator<Item = &'a Tensor>,
-    results: [Tensor; 2],
-) -> Result<[Tensor; 2]> {
+    mut results: [Tensor; N],
+) -> Result<[Tensor; N]> {
     let mut tracked = inputs.filter(|tensor| tensor.track_op());
     let Some(first) = tracked.next() else { return Ok(results) };
     // One input would not do: candle prunes branches, such as a rounded one, that another input's
     // variables may not share.
     let link = |linked: Tensor, input| linked.apply_op2(input, Handover::link(input)?);
     let link = tracked.try_fold(first.clone(), link)?;
-    let [out, lse] = results.map(|x| link.apply_op1(Handover::copy_of(&x.force_contiguous()?)?));
-    Ok([out?, lse?])
+    for result in &mut results {
+        *result = link.apply_op1(Handover::copy_of(&result.force_contiguous()?)?)?;
+    }
+    Ok(results)
 }
 
 /// One device's method, with a storage and a layout for each `$operand`.

@@ -1,7 +1,10 @@
 //! candle's types, shapes and strides in attn-kit's terms.
 
 use attn_api::{DType, Error, Layout, Result};
-use candle_core::{StorageRef, Tensor};
+use candle_core::op::BackpropOp;
+use candle_core::{Storage, StorageRef, Tensor};
+
+use super::Attention;
 
 /// An input, locked for reading.
 pub(super) struct Input<'a> {
@@ -34,6 +37,8 @@ pub(super) fn dtype(name: &'static str, tensor: &Tensor) -> Result<DType> {
         Candle::F16 => Ok(DType::F16),
         Candle::BF16 => Ok(DType::BF16),
         Candle::F8E4M3 => Ok(DType::F8E4M3),
+        // candle has no i8, so int8 keys and values come as the same bits.
+        Candle::U8 if matches!(name, "k" | "v") => Ok(DType::I8),
         Candle::U8 => Ok(DType::Bool),
         // The same bits: 0 stays 0, and large values wrap as i64 ones do.
         Candle::U32 | Candle::I32 => Ok(DType::I32),
@@ -63,16 +68,31 @@ pub(super) struct Outputs {
 }
 
 impl Outputs {
-    pub(super) fn new([q, _, v]: [&Tensor; 3], with_lse: bool) -> Result<Self> {
-        let [batch, heads, rows, _] = four_axes("q", q)?;
-        let [.., features] = four_axes("v", v)?;
+    pub(super) fn new(
+        attention: &Attention,
+        [q, _, v]: [&Tensor; 3],
+        with_lse: bool,
+    ) -> Result<Self> {
+        let heads = attention.output_heads(four_axes("q", q)?[1]);
+        Self::like("q", q, heads, four_axes("v", v)?[3], with_lse)
+    }
+
+    /// Results with the type, the tokens and the order in memory of `q`.
+    pub(super) fn like(
+        name: &'static str,
+        q: &Tensor,
+        heads: usize,
+        features: usize,
+        with_lse: bool,
+    ) -> Result<Self> {
+        let [batch, _, rows, _] = four_axes(name, q)?;
         let shape = [batch, heads, rows, features];
-        let dtype = match dtype("q", q)? {
+        let dtype = match dtype(name, q)? {
             DType::F8E4M3 => DType::BF16,
             float if float.is_float() => float,
             _ => {
                 let reason = format!("it is {}, not a float type", q.dtype().as_str());
-                return Err(Error::InvalidTensor { tensor: "q", reason });
+                return Err(Error::InvalidTensor { tensor: name, reason });
             }
         };
         let is_transposed = heads > 1 && rows > 1 && (1..q.stride()[2]).contains(&q.stride()[1]);
@@ -85,6 +105,28 @@ impl Outputs {
         Ok(Self { shape, is_transposed, out, lse })
     }
 
+    /// Those of the output and of any LSE.
+    pub(super) fn layouts(&self) -> Vec<Layout> {
+        [self.out].into_iter().chain(self.lse).collect()
+    }
+
+    /// The memory of the [layouts](Self::layouts) as tensors outside candle's graph.
+    pub(super) fn tensors(
+        &self,
+        mut filled: Vec<Storage>,
+    ) -> candle_core::Result<(Tensor, Option<Tensor>)> {
+        let constant = |storage, shape: &[usize]| {
+            Tensor::from_storage(storage, shape, BackpropOp::none(), false)
+        };
+        let out = self.logical(constant(filled.remove(0), &self.stored_shape()))?;
+        Ok((out, filled.pop().map(|lse| constant(lse, &self.shape[..3]))))
+    }
+
+    /// The output with its heads before its positions.
+    pub(super) fn logical(&self, stored: Tensor) -> candle_core::Result<Tensor> {
+        if self.is_transposed { stored.transpose(1, 2) } else { Ok(stored) }
+    }
+
     /// The output's shape, in the order of its memory.
     pub(super) fn stored_shape(&self) -> [usize; 4] {
         let [batch, heads, rows, features] = self.shape;
@@ -92,7 +134,7 @@ impl Outputs {
     }
 }
 
-fn four_axes(name: &'static str, tensor: &Tensor) -> Result<[usize; 4]> {
+pub(super) fn four_axes(name: &'static str, tensor: &Tensor) -> Result<[usize; 4]> {
     tensor.dims().try_into().map_err(|_| Error::InvalidTensor {
         tensor: name,
         reason: format!("its shape {:?} is not [batch, head, position, feature]", tensor.dims()),

@@ -13,6 +13,7 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod cache;
 mod composed;
 mod cpu;
 #[cfg(feature = "candle-cuda")]
@@ -21,24 +22,29 @@ mod error;
 mod gradient;
 mod handover;
 mod layouts;
+mod lender;
+mod merge;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 
-use attn_api::Error;
-use candle_core::op::BackpropOp;
-use candle_core::{Device, Result, Storage, Tensor};
+use attn_api::{Error, Hints, Tensors};
+use candle_core::{Device, Result, Tensor};
 
+pub use cache::{KvCache, Step};
 pub use error::cause;
 use error::refusal;
 pub use gradient::set_deterministic;
-use layouts::Outputs;
+use layouts::{Input, Outputs};
+use lender::Lender;
+pub use merge::merge;
 #[cfg(feature = "wgpu")]
 pub use wgpu::ForwardCopied;
 
 /// The options of a problem over candle tensors. Run it with [`Forward`].
 ///
 /// Masks are u8, u32, i32 or i64, and anything but 0 keeps the key. A u8 tensor counts as
-/// booleans, which a [`Slot<i32>`](crate::expr::Slot) refuses: bind numbers in a wider type.
+/// booleans, which a [`Slot<i32>`](crate::expr::Slot) refuses: bind numbers in a wider type. candle
+/// has no i8, so u8 keys and values count as int8 with the same bits.
 pub type Attention = attn_api::Attention<Tensor>;
 
 /// Runs an [`Attention`]. `q` is `[B, Hq, Lq, D]`, `k` is `[B, Hkv, Lk, D]`, `v` is
@@ -58,6 +64,15 @@ pub trait Forward: sealed::Sealed {
     /// [`forward`](Self::forward), and each row's natural log of the softmax denominator as f32
     /// `[B, Hq, Lq]`.
     fn forward_with_lse(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)>;
+
+    /// [`forward`](Self::forward) following `hints`, such as batch invariance or shared prefixes.
+    fn forward_with_hints(
+        &self,
+        q: &Tensor,
+        k: &Tensor,
+        v: &Tensor,
+        hints: &Hints,
+    ) -> Result<Tensor>;
 
     /// The output, from candle's own operations, for devices with no fused kernel such as Metal.
     ///
@@ -83,11 +98,21 @@ mod sealed {
 
 impl Forward for Attention {
     fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
-        Ok(fused(self, [q, k, v], false)?.0)
+        self.forward_with_hints(q, k, v, &Hints::new())
+    }
+
+    fn forward_with_hints(
+        &self,
+        q: &Tensor,
+        k: &Tensor,
+        v: &Tensor,
+        hints: &Hints,
+    ) -> Result<Tensor> {
+        Ok(fused(self, [q, k, v], false, hints)?.0)
     }
 
     fn forward_with_lse(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
-        let (out, lse) = fused(self, [q, k, v], true)?;
+        let (out, lse) = fused(self, [q, k, v], true, &Hints::new())?;
         Ok((out, lse.expect("it was asked for")))
     }
 
@@ -108,44 +133,30 @@ impl Forward for Attention {
     }
 }
 
-/// The new memory that a device's run filled: the output, and the LSE if it was asked for.
-type Filled = (Storage, Option<Storage>);
-
 fn fused(
     attention: &Attention,
     qkv: [&Tensor; 3],
     with_lse: bool,
+    hints: &Hints,
 ) -> Result<(Tensor, Option<Tensor>)> {
     check_devices(attention, qkv)?;
     let is_tracked = gradient::is_tracked(attention, qkv);
-    let outputs = Outputs::new(qkv, with_lse || is_tracked).map_err(refusal)?;
-    let (out, lse) = match qkv[0].device() {
-        Device::Cpu => cpu::run(attention, qkv, &outputs),
-        #[cfg(feature = "candle-cuda")]
-        Device::Cuda(device) => cuda::run(device, attention, qkv, &outputs),
-        #[cfg(not(feature = "candle-cuda"))]
-        Device::Cuda(_) => Err(unavailable("cuda", "turn on attn-kit's feature `candle-cuda`")),
-        Device::Metal(_) => Err(unavailable(
-            "metal",
-            "Metal tensors have no fused kernel; `forward_composed` runs them, in quadratic memory",
-        )),
+    let outputs = Outputs::new(attention, qkv, with_lse || is_tracked).map_err(refusal)?;
+    let filled = Lender::shared(qkv[0].device(), |lender, plans| {
+        let inputs = Input::qkv(qkv)?.into();
+        lender.fill_with(attention, inputs, &outputs.layouts(), |attention, qkv, mut results| {
+            let tensors = Tensors::new(qkv[0], qkv[1], qkv[2], results.remove(0));
+            let tensors = results.into_iter().fold(tensors, Tensors::lse);
+            plans.run_with(&lender.backend(), attention, tensors, hints)
+        })
+    });
+    let mut filled = filled.map_err(refusal)?;
+    if !is_tracked {
+        return outputs.tensors(filled);
     }
-    .map_err(refusal)?;
-
-    let constant =
-        |storage, shape: &[usize]| Tensor::from_storage(storage, shape, BackpropOp::none(), false);
-    let (out, lse) = match lse {
-        Some(lse) if is_tracked => gradient::track(attention, qkv, &outputs, (out, lse), with_lse)?,
-        _ => (
-            constant(out, &outputs.stored_shape()),
-            lse.map(|lse| constant(lse, &outputs.shape[..3])),
-        ),
-    };
-    Ok((if outputs.is_transposed { out.transpose(1, 2)? } else { out }, lse))
-}
-
-fn unavailable(backend: &str, reason: &str) -> Error {
-    Error::Unavailable { backend: backend.into(), reason: reason.into() }
+    let results = (filled.remove(0), filled.remove(0));
+    let (out, lse) = gradient::track(attention, qkv, &outputs, results, with_lse)?;
+    Ok((outputs.logical(out)?, lse))
 }
 
 /// Every tensor of a call, with its role.
@@ -157,11 +168,19 @@ fn inputs<'a>(
 }
 
 fn check_devices(attention: &Attention, qkv: [&Tensor; 3]) -> Result<()> {
-    let device = qkv[0].device();
-    match inputs(attention, qkv).find(|(_, tensor)| !tensor.device().same_device(device)) {
+    check_device(qkv[0].device(), "q", inputs(attention, qkv))
+}
+
+/// Refuses any tensor that is not on the device of `owner`.
+fn check_device<'a>(
+    device: &Device,
+    owner: &str,
+    mut tensors: impl Iterator<Item = (&'static str, &'a Tensor)>,
+) -> Result<()> {
+    match tensors.find(|(_, tensor)| !tensor.device().same_device(device)) {
         None => Ok(()),
         Some((name, tensor)) => {
-            let reason = format!("it is on {:?}, but q is on {device:?}", tensor.device());
+            let reason = format!("it is on {:?}, but {owner} is on {device:?}", tensor.device());
             Err(refusal(Error::InvalidTensor { tensor: name, reason }))
         }
     }

@@ -65,7 +65,7 @@ fn run(
     qkv @ [q, k, v]: [&Tensor; 3],
 ) -> Result<[Tensor; 2]> {
     check_devices(attention, qkv)?;
-    let outputs = Outputs::new(qkv, false).map_err(refusal)?;
+    let outputs = Outputs::new(attention, qkv, false).map_err(refusal)?;
     let upload = |name, tensor: &Tensor| {
         Copied::upload(gpu, name, &tensor.to_device(&Device::Cpu)?).map_err(refusal)
     };

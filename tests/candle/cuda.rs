@@ -8,7 +8,7 @@ use attn_kit::candle::{Attention, Forward};
 use candle_core::{DType, Device, Result, Tensor};
 
 use crate::support::{assert_close, inputs, keep, reference, refusal};
-use crate::{composed, for_each_check, fused, gradients};
+use crate::{composed, for_each_check, for_each_serving_check, fused, gradients, serving};
 
 /// Runs `check` on candle's per-thread stream and on a created one.
 fn on_cuda(check: impl Fn(&Device) -> Result<()>) -> Result<()> {
@@ -37,6 +37,16 @@ macro_rules! cuda_test {
     };
 }
 for_each_check!(cuda_test);
+
+macro_rules! serving_test {
+    ($check:ident) => {
+        #[test]
+        fn $check() -> Result<()> {
+            on_cuda(serving::$check)
+        }
+    };
+}
+for_each_serving_check!(serving_test);
 
 #[test]
 fn gradients_flow() -> Result<()> {

@@ -5,4 +5,5 @@ mod composed;
 mod cuda;
 mod fused;
 mod gradients;
+mod serving;
 mod support;

@@ -35,7 +35,7 @@ fn launch(
     attention: &Attention,
     qkv @ [q, k, v]: [&Tensor; 3],
 ) -> attn_api::Result<()> {
-    let layout = Outputs::new(qkv, false)?.out;
+    let layout = Outputs::new(attention, qkv, false)?.out;
     let mut out = Held { tensor: None, layout };
     let [q, k, v] = [Held::new("q", q)?, Held::new("k", k)?, Held::new("v", v)?];
     let held = attention.try_map(Held::new)?;

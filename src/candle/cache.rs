@@ -1,0 +1,190 @@
+//! The paged cache over candle tensors.
+
+use std::marker::PhantomData;
+use std::ops::Deref;
+
+use attn_api::{CacheConfig, Hints, SequenceId};
+use candle_core::{Device, Result, Tensor};
+
+use super::handover::without_gradients;
+use super::layouts::{self, Input, Outputs};
+use super::lender::Lender;
+use super::{Attention, check_device, refusal};
+
+/// A [`KvCache`](crate::KvCache) on a candle device: the CPU, or CUDA in the order of the device's
+/// stream. It derefs to that type for lengths and counts of pages.
+pub struct KvCache {
+    cache: attn_api::KvCache,
+    // After the cache, whose memory is freed on the lender's stream.
+    lender: Lender,
+    device: Device,
+}
+
+impl KvCache {
+    /// Allocates every page.
+    pub fn new(config: &CacheConfig, device: &Device) -> Result<Self> {
+        let lender = Lender::new(device).map_err(refusal)?;
+        let cache = attn_api::KvCache::new(&lender.backend(), config).map_err(refusal)?;
+        Ok(Self { cache, lender, device: device.clone() })
+    }
+
+    /// See [`attn_api::KvCache::set_hints`].
+    pub fn set_hints(&mut self, hints: Hints) {
+        self.cache.set_hints(hints);
+    }
+
+    /// See [`attn_api::KvCache::add`].
+    pub fn add(&mut self) -> SequenceId {
+        self.cache.add()
+    }
+
+    /// See [`attn_api::KvCache::fork`].
+    pub fn fork(&mut self, sequence: SequenceId) -> Result<SequenceId> {
+        self.cache.fork(sequence).map_err(refusal)
+    }
+
+    /// See [`attn_api::KvCache::truncate`].
+    pub fn truncate(&mut self, sequence: SequenceId, len: usize) -> Result<()> {
+        self.cache.truncate(sequence, len).map_err(refusal)
+    }
+
+    /// See [`attn_api::KvCache::free`].
+    pub fn free(&mut self, sequence: SequenceId) -> Result<()> {
+        self.cache.free(sequence).map_err(refusal)
+    }
+
+    /// See [`attn_api::KvCache::step`].
+    pub fn step(&mut self, batch: &[(SequenceId, usize)]) -> Result<Step<'_>> {
+        let step = self.lender.enter().and_then(|()| self.cache.step(batch)).map_err(refusal)?;
+        Ok(Step { step, lender: &self.lender, device: &self.device, on_one_thread: PhantomData })
+    }
+}
+
+impl Deref for KvCache {
+    type Target = attn_api::KvCache;
+
+    fn deref(&self) -> &Self::Target {
+        &self.cache
+    }
+}
+
+impl Drop for KvCache {
+    fn drop(&mut self) {
+        // A device that fails here runs nothing more that could use the pages.
+        let _ = self.lender.enter();
+    }
+}
+
+impl std::fmt::Debug for KvCache {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.cache.fmt(f)
+    }
+}
+
+/// A [`Step`](crate::Step) over candle tensors. A gradient through its results is an error.
+#[must_use = "the sequences grow only when the step is committed"]
+pub struct Step<'c> {
+    step: attn_api::Step<'c>,
+    lender: &'c Lender,
+    device: &'c Device,
+    /// candle's default CUDA stream is a different one on each thread.
+    on_one_thread: PhantomData<*const ()>,
+}
+
+impl Step<'_> {
+    /// See [`attn_api::Step::with_positions`].
+    pub fn with_positions(self, positions: &[usize]) -> Result<Self> {
+        Ok(Self { step: self.step.with_positions(positions).map_err(refusal)?, ..self })
+    }
+
+    /// Stores one layer's new keys and, unless the cache is latent, values. It gives back the
+    /// queries, rotated if the cache has RoPE.
+    pub fn append(
+        &mut self,
+        layer: usize,
+        q: &Tensor,
+        k: &Tensor,
+        v: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let named = [("q", q), ("k", k)].into_iter().chain(v.map(|v| ("v", v)));
+        check_device(self.device, "the cache", named.clone())?;
+        let mut run = || -> attn_api::Result<_> {
+            let [_, heads, _, features] = layouts::four_axes("q", q)?;
+            let rotated =
+                self.step.cache().has_rope().then(|| Outputs::like("q", q, heads, features, false));
+            let rotated = rotated.transpose()?;
+            let inputs = named.clone().map(|(name, tensor)| Input::new(name, tensor));
+            let inputs = inputs.collect::<attn_api::Result<Vec<_>>>()?;
+            let layouts: Vec<_> = rotated.iter().map(|rotated| rotated.out).collect();
+            let filled = self.lender.fill(&inputs, &layouts, |views, mut outputs| {
+                let queries = outputs.pop().map(|rotated| (views[0], rotated));
+                self.step.append(layer, views[1], views.get(2).copied(), queries)
+            })?;
+            Ok(rotated.map(|rotated| (rotated, filled)))
+        };
+        let q = match run().map_err(refusal)? {
+            Some((rotated, filled)) => rotated.tensors(filled)?.0,
+            None => q.detach(),
+        };
+        let [q] = without_gradients(named.map(|(_, tensor)| tensor), [q])?;
+        Ok(q)
+    }
+
+    /// The output of `attention` for the new tokens' queries over one layer's keys, the new ones
+    /// included. It is stored as [`Forward::forward`](super::Forward::forward)'s is.
+    pub fn attend(&mut self, layer: usize, attention: &Attention, q: &Tensor) -> Result<Tensor> {
+        let (out, _) = self.run(layer, attention, q, false)?;
+        let [out] = without_gradients(tracked(attention, q), [out])?;
+        Ok(out)
+    }
+
+    /// [`attend`](Self::attend), and the LSE.
+    pub fn attend_with_lse(
+        &mut self,
+        layer: usize,
+        attention: &Attention,
+        q: &Tensor,
+    ) -> Result<(Tensor, Tensor)> {
+        let (out, lse) = self.run(layer, attention, q, true)?;
+        Ok(without_gradients(tracked(attention, q), [out, lse.expect("it was asked for")])?.into())
+    }
+
+    /// See [`attn_api::Step::commit`].
+    pub fn commit(self) -> Result<()> {
+        self.step.commit().map_err(refusal)
+    }
+
+    fn run(
+        &mut self,
+        layer: usize,
+        attention: &Attention,
+        q: &Tensor,
+        with_lse: bool,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        check_device(self.device, "the cache", [("q", q)].into_iter().chain(attention.tensors()))?;
+        let heads = attention.output_heads(layouts::four_axes("q", q).map_err(refusal)?[1]);
+        let outputs = Outputs::like("q", q, heads, self.step.cache().value_size(), with_lse)
+            .map_err(refusal)?;
+        let inputs = vec![Input::new("q", q).map_err(refusal)?];
+        let filled = self.lender.fill_with(
+            attention,
+            inputs,
+            &outputs.layouts(),
+            |attention, views, mut results| {
+                let out = results.remove(0);
+                self.step.attend(layer, attention, views[0], out, results.pop())
+            },
+        );
+        outputs.tensors(filled.map_err(refusal)?)
+    }
+}
+
+impl std::fmt::Debug for Step<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.step.fmt(f)
+    }
+}
+
+fn tracked<'a>(attention: &'a Attention, q: &'a Tensor) -> impl Iterator<Item = &'a Tensor> {
+    [q].into_iter().chain(attention.tensors().map(|(_, tensor)| tensor))
+}
