@@ -7,7 +7,9 @@ use std::ffi::{CStr, CString, c_char};
 use std::ptr;
 use std::sync::Arc;
 
-use attn_api::{Attention, AttentionBackend, DType, Hints, Layout, Plan, Tensors, View, ViewMut};
+use attn_api::{
+    Attention, AttentionBackend, DType, Gradients, Hints, Layout, Plan, Tensors, View, ViewMut,
+};
 use attn_cuda::{CudaBackend, CudaMemory};
 use attn_sparse::masks::{self, BlockList, Documents};
 use serde::Deserialize;
@@ -23,6 +25,11 @@ thread_local! {
 struct Request {
     /// Q, K, V and the output.
     tensors: [TorchTensor; 4],
+    lse: Option<TorchTensor>,
+    /// d_out, dQ, dK and dV, which make this a backward pass.
+    gradients: Option<[TorchTensor; 4]>,
+    #[serde(default)]
+    deterministic: bool,
     keep: Option<TorchTensor>,
     #[serde(default)]
     causal: bool,
@@ -89,26 +96,50 @@ impl Request {
 
     fn hints(&self) -> Hints {
         let hints = self.family.iter().fold(Hints::new(), Hints::with_family);
+        let hints = if self.deterministic { hints.with_determinism() } else { hints };
         self.tile.into_iter().fold(hints, |hints, (rows, keys)| hints.with_tile(rows, keys))
     }
 }
 
+type Wrapped = (CudaMemory, Layout);
+
 /// A request's options and tensors.
 struct Operands {
     attention: Attention<View<'static>>,
-    main: [(CudaMemory, Layout); 4],
-    keep: Option<(CudaMemory, Layout)>,
+    main: [Wrapped; 4],
+    lse: Option<Wrapped>,
+    gradients: Option<Vec<Wrapped>>,
+    keep: Option<Wrapped>,
+}
+
+enum Pass<'a> {
+    Forward(Box<Tensors<'a>>),
+    Backward(Box<Gradients<'a>>),
+}
+
+fn view((memory, layout): &Wrapped) -> attn_api::Result<View<'_>> {
+    View::new(memory, *layout)
+}
+
+fn view_mut((memory, layout): &mut Wrapped) -> attn_api::Result<ViewMut<'_>> {
+    ViewMut::new(memory, *layout)
 }
 
 impl Operands {
-    fn views(&mut self) -> Result<(Attention<View<'_>>, Tensors<'_>)> {
-        fn view((memory, layout): &(CudaMemory, Layout)) -> attn_api::Result<View<'_>> {
-            View::new(memory, *layout)
-        }
-        let [q, k, v, (out, layout)] = &mut self.main;
+    fn views(&mut self) -> Result<(Attention<View<'_>>, Pass<'_>)> {
+        let [q, k, v, out] = &mut self.main;
+        let [q, k, v] = [view(q)?, view(k)?, view(v)?];
         let keep = self.keep.as_ref().map(view).transpose()?;
         let attention = keep.into_iter().fold(self.attention.clone(), Attention::mask_tensor);
-        Ok((attention, Tensors::new(view(q)?, view(k)?, view(v)?, ViewMut::new(out, *layout)?)))
+        let Some([d_out, dq, dk, dv]) = self.gradients.as_deref_mut() else {
+            let lse = self.lse.as_mut().map(view_mut).transpose()?;
+            let tensors = lse.into_iter().fold(Tensors::new(q, k, v, view_mut(out)?), Tensors::lse);
+            return Ok((attention, Pass::Forward(tensors.into())));
+        };
+        let lse = view(self.lse.as_ref().ok_or("a backward pass needs the LSE")?)?;
+        let outputs = [view_mut(dq)?, view_mut(dk)?, view_mut(dv)?];
+        let gradients = Gradients::new([q, k, v], view(out)?, lse, view(d_out)?, outputs);
+        Ok((attention, Pass::Backward(gradients.into())))
     }
 }
 
@@ -131,11 +162,19 @@ unsafe fn plan(request: &CStr) -> Result<Job> {
         Ok((unsafe { backend.wrap(tensor.pointer, layout.byte_len()) }, layout))
     };
     let [q, k, v, out] = request.tensors.each_ref().map(wrap);
-    let keep = request.keep.as_ref().map(wrap).transpose()?;
-    let mut operands = Operands { attention: request.attention(), main: [q?, k?, v?, out?], keep };
-    let backend: Arc<dyn AttentionBackend> = Arc::new(backend);
-    let (attention, tensors) = operands.views()?;
-    let plan = attention.plan_with(&backend, tensors, &request.hints())?;
+    let gradients = request.gradients.as_ref().map(|all| all.iter().map(wrap).collect());
+    let mut operands = Operands {
+        attention: request.attention(),
+        main: [q?, k?, v?, out?],
+        lse: request.lse.as_ref().map(wrap).transpose()?,
+        gradients: gradients.transpose()?,
+        keep: request.keep.as_ref().map(wrap).transpose()?,
+    };
+    let (backend, hints): (Arc<dyn AttentionBackend>, _) = (Arc::new(backend), request.hints());
+    let plan = match operands.views()? {
+        (options, Pass::Forward(tensors)) => options.plan_with(&backend, *tensors, &hints)?,
+        (options, Pass::Backward(tensors)) => options.plan_backward(&backend, *tensors, &hints)?,
+    };
     Ok(Job { operands, plan })
 }
 
@@ -158,11 +197,11 @@ pub unsafe extern "C" fn attn_plan(request: *const c_char) -> Option<Box<Job>> {
 /// Enqueues one run. With `false`, the message gives the error.
 #[unsafe(no_mangle)]
 pub extern "C" fn attn_run(job: &mut Job) -> bool {
-    let views = job.operands.views();
-    views
-        .and_then(|(attention, tensors)| Ok(job.plan.run(&attention, tensors)?))
-        .map_err(say)
-        .is_ok()
+    let ran = job.operands.views().and_then(|views| match views {
+        (options, Pass::Forward(tensors)) => Ok(job.plan.run(&options, *tensors)?),
+        (options, Pass::Backward(tensors)) => Ok(job.plan.run_backward(&options, *tensors)?),
+    });
+    ran.map_err(say).is_ok()
 }
 
 /// Frees a job.

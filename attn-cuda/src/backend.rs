@@ -99,8 +99,8 @@ impl AttentionBackend for CudaBackend {
     }
 
     fn plan_backward(&self, problem: &BackwardProblem, hints: &Hints) -> Result<Prepared> {
-        let selection = select::select(Pass::Backward(problem), hints, self.device.target)?;
-        launch::backward::prepare(&self.device, &self.stream, problem, hints, &selection)
+        let selections = select::select_backward(problem, hints, self.device.target)?;
+        launch::backward::prepare(&self.device, &self.stream, problem, hints, &selections)
     }
 
     fn families(&self) -> Vec<&'static str> {

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::{env, fs};
+use std::{env, fs, panic, thread};
 
 use attn_api::Result;
+use attn_api::backend::BackwardProblem;
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUfunction_attribute};
 use cudarc::driver::{CudaContext, CudaFunction, CudaModule, DriverError};
 use cudarc::nvrtc::Ptx;
@@ -15,7 +16,7 @@ use crate::compiler::{self, Compiled};
 use crate::disk_cache::{self, DiskCache};
 use crate::errors::{DriverResult, describe, failure, unavailable};
 use crate::libraries::{require_driver, require_nvrtc};
-use crate::select::{Pass, Target};
+use crate::select::{Pass, Selection, Target};
 
 pub(crate) struct Device {
     pub(crate) context: Arc<CudaContext>,
@@ -118,23 +119,36 @@ impl Device {
         Ok(entry.insert(Arc::new(self.load(variant, cubin).while_doing(action)?)).clone())
     }
 
+    /// [`kernels`](Self::kernels) for each kernel of a backward pass. New ones compile side by side.
+    pub(crate) fn backward_kernels(
+        &self,
+        selections: &[Selection],
+        problem: &BackwardProblem,
+    ) -> Result<Vec<Arc<Kernels>>> {
+        let variants = selections.iter().map(|selection| &selection.variant);
+        let kernels = |variant: &Variant| self.kernels(variant, variant.backward_pass(problem));
+        if variants.clone().all(|variant| lock(&self.loaded).contains_key(variant)) {
+            return variants.map(kernels).collect();
+        }
+        thread::scope(|scope| {
+            let threads = Vec::from_iter(variants.map(|variant| scope.spawn(|| kernels(variant))));
+            let joined = threads.into_iter().map(|thread| thread.join());
+            joined
+                .map(|result| result.unwrap_or_else(|cause| panic::resume_unwind(cause)))
+                .collect()
+        })
+    }
+
     fn load(&self, variant: &Variant, cubin: Vec<u8>) -> Result<Kernels, DriverError> {
         let (module, shape) = (self.context.load_module(Ptx::from_binary(cubin))?, &variant.shape);
-        let mains: &[_] = if variant.is_backward() {
-            &["backward_queries", "backward_keys"]
-        } else {
-            &["forward"]
-        };
-        let mut blocks = 1;
-        for name in mains {
-            let main = module.load_function(name)?;
-            let allowance = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            main.set_attribute(allowance, shape.shared_bytes as i32)?;
-            let threads = shape.block().0 as u32;
-            blocks = main
-                .occupancy_max_active_blocks_per_multiprocessor(threads, shape.shared_bytes, None)?
-                .max(blocks);
-        }
+        let main =
+            module.load_function(if variant.is_backward() { "backward" } else { "forward" })?;
+        let allowance = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        main.set_attribute(allowance, shape.shared_bytes as i32)?;
+        let threads = shape.block().0 as u32;
+        let blocks = main
+            .occupancy_max_active_blocks_per_multiprocessor(threads, shape.shared_bytes, None)?
+            .max(1);
         Ok(Kernels {
             context: self.context.clone(),
             module,

@@ -3,7 +3,7 @@ use attn_api::{Choice, Hints, Result};
 
 use crate::codegen;
 use crate::compiler::Compiled;
-use crate::select::{self, Pass, Target};
+use crate::select::{self, Pass, Selection, Target};
 
 /// The kernel that a problem gets on some kind of GPU, for reading. It needs NVRTC, but no GPU.
 #[derive(Clone, Debug)]
@@ -18,20 +18,24 @@ pub struct KernelCode {
 impl KernelCode {
     /// Compiles for a compute capability, such as 90 for 9.0.
     pub fn new(problem: &Problem, hints: &Hints, compute_capability: u32) -> Result<Self> {
-        Self::of(Pass::Forward(problem), hints, compute_capability)
+        let pass = Pass::Forward(problem);
+        let selection = select::select(pass, hints, Target::typical(compute_capability))?;
+        Self::of(&selection, pass, compute_capability)
     }
 
-    /// [`new`](Self::new) for the backward pass.
+    /// [`new`](Self::new) for each kernel of the backward pass, the one that gives dQ first.
     pub fn backward(
         problem: &BackwardProblem,
         hints: &Hints,
         compute_capability: u32,
-    ) -> Result<Self> {
-        Self::of(Pass::Backward(problem), hints, compute_capability)
+    ) -> Result<Vec<Self>> {
+        let all = select::select_backward(problem, hints, Target::typical(compute_capability))?;
+        let of =
+            |one: &Selection| Self::of(one, one.variant.backward_pass(problem), compute_capability);
+        all.iter().map(of).collect()
     }
 
-    fn of(pass: Pass<'_>, hints: &Hints, compute_capability: u32) -> Result<Self> {
-        let selection = select::select(pass, hints, Target::typical(compute_capability))?;
+    fn of(selection: &Selection, pass: Pass<'_>, compute_capability: u32) -> Result<Self> {
         let source = codegen::source(&selection.variant, pass);
         let compiled = Compiled::new(&source, compute_capability)?;
         let (ptx, cubin, log) = (compiled.ptx()?, compiled.cubin()?, compiled.log()?);

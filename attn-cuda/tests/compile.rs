@@ -41,7 +41,7 @@ impl Sample {
         is_backward: false,
     };
 
-    fn code(&self, hints: &Hints) -> attn_api::Result<KernelCode> {
+    fn code(&self, hints: &Hints) -> attn_api::Result<Vec<KernelCode>> {
         let Self { dtype, sizes: (head, value), queries, .. } = *self;
         let layout = |dtype, shape: &[usize]| Layout::new(dtype, shape).unwrap();
         let input = |shape: &[usize]| View::placeholder(layout(dtype, shape));
@@ -66,7 +66,7 @@ impl Sample {
         let (k, v) = (input(&[1, 2, 4096, head]), input(&[1, 2, 4096, value]));
         if !self.is_backward || dtype == DType::F8E4M3 {
             let problem = Problem::new(&attention, Tensors::new(q, k, v, out))?;
-            return KernelCode::new(&problem, hints, self.architecture);
+            return Ok(vec![KernelCode::new(&problem, hints, self.architecture)?]);
         }
         let like = |view: View<'_>| ViewMut::placeholder(view.layout()).unwrap();
         let (out, lse) = (out.as_view(), View::placeholder(layout(DType::F32, &[1, 4, queries])));
@@ -82,7 +82,7 @@ impl Sample {
     }
 
     /// `None` where NVRTC is missing and not required.
-    fn compile(&self, hints: &Hints) -> Option<KernelCode> {
+    fn compile(&self, hints: &Hints) -> Option<Vec<KernelCode>> {
         match self.code(hints) {
             Err(error @ Error::Unavailable { .. })
                 if std::env::var_os("ATTN_REQUIRE_NVRTC").is_none() =>
@@ -125,9 +125,11 @@ fn a_pairwise_sample_compiles_cleanly() {
             offset: [1, 0][f],
             is_backward: [false, true][g],
         };
-        let Some(code) = sample.compile(&Hints::new()) else { return };
-        assert!(!code.log().contains("warning"), "{sample:?}: {}", code.log());
-        families.insert(code.choice().family());
+        let Some(kernels) = sample.compile(&Hints::new()) else { return };
+        for code in kernels {
+            assert!(!code.log().contains("warning"), "{sample:?}: {}", code.log());
+            families.insert(code.choice().family());
+        }
     }
     assert!(families.is_superset(&["mma", "tf32", "plain"].into()), "{families:?}");
 }
@@ -143,20 +145,28 @@ fn hopper_products_are_never_serialised() {
         Sample { sizes: (72, 40), options: Options::Scores, ..plain },
         Sample { dtype: DType::F8E4M3, ..plain },
         Sample { dtype: DType::F8E4M3, sizes: (256, 256), options: Options::Masks, ..plain },
+        Sample { is_backward: true, ..plain },
+        Sample { is_backward: true, sizes: (256, 256), options: Options::Masks, ..plain },
+        Sample { is_backward: true, sizes: (72, 40), options: Options::Scores, ..plain },
     ] {
-        let Some(code) = sample.compile(&Hints::new()) else { return };
-        assert_eq!(code.choice().family(), "wgmma", "{sample:?}");
-        assert!(
-            code.ptx().contains("wgmma.mma_async") && code.source().contains("struct Consumer")
-        );
-        let is_clean = !code.log().contains("C75") && !code.log().contains("warning");
-        assert!(is_clean, "{sample:?}: {}", code.log());
+        let Some(kernels) = sample.compile(&Hints::new()) else { return };
+        for code in kernels {
+            assert_eq!(code.choice().family(), "wgmma", "{sample:?}");
+            assert!(
+                code.ptx().contains("wgmma.mma_async") && code.source().contains("struct Consumer")
+            );
+            let is_clean = !code.log().contains("C75") && !code.log().contains("warning");
+            assert!(is_clean, "{sample:?}: {}", code.log());
+        }
     }
 }
 
 #[test]
 fn a_choice_says_why_the_faster_family_was_passed_over() {
-    let Some(code) = Sample { offset: 1, ..Sample::PLAIN }.compile(&Hints::new()) else { return };
+    let Some(kernels) = Sample { offset: 1, ..Sample::PLAIN }.compile(&Hints::new()) else {
+        return;
+    };
+    let code = &kernels[0];
     assert_eq!(code.choice().family(), "mma");
     assert!(code.choice().reason().contains("`q` contiguous and aligned"), "{}", code.choice());
 }
@@ -165,8 +175,8 @@ fn a_choice_says_why_the_faster_family_was_passed_over() {
 fn wide_heads_get_a_tile_that_fits_small_shared_memory() {
     for bytes in [48 << 10, 99 << 10] {
         let sample = Sample { sizes: (256, 256), ..Sample::PLAIN };
-        let Some(code) = sample.compile(&Hints::new().with_shared_memory(bytes)) else { return };
-        assert!(code.choice().shared_memory() <= bytes);
+        let Some(kernels) = sample.compile(&Hints::new().with_shared_memory(bytes)) else { return };
+        assert!(kernels[0].choice().shared_memory() <= bytes);
     }
 }
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from gpu_bridge import Bridge
+from gpu_training import training_groups
 from gpu_workloads import Candidate, Workload, groups
 
 WARM_UP_MS = 5
@@ -44,11 +45,11 @@ def time_in_turn(candidates: dict[str, Candidate], rounds: int) -> dict[str, flo
 def measure(workload: Workload, bridge: Bridge, rounds: int) -> dict[str, float]:
     """Each candidate's rate: TB/s of keys and values for decode, and otherwise TFLOP/s."""
     inputs = workload.inputs()
-    check = workload.checker(*inputs)
+    check = workload.checker(inputs)
     candidates = {name: workload.candidate(name, bridge, inputs) for name in workload.peers}
     for name, run in candidates.items():
         check(name, run())
-    work = inputs[1].nbytes + inputs[2].nbytes if workload.lengths[0] == 1 else workload.flops()
+    work = workload.work(inputs)
     return {name: work / ms / 1e9 for name, ms in time_in_turn(candidates, rounds).items()}
 
 
@@ -69,6 +70,7 @@ def report(workloads: list[Workload], bridge: Bridge, rounds: int) -> dict[str, 
 
 def main() -> None:
     workloads = groups()
+    workloads |= training_groups(workloads)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", choices=list(workloads), help="default: all")
     parser.add_argument("--bridge", type=Path, default="target/release/examples/libpeer_bridge.so")

@@ -12,7 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-Candidate = Callable[[], torch.Tensor]
+# It gives the output, or in training the gradients.
+Candidate = Callable[[], Any]
 
 # The largest relative error that rounding to each input type explains.
 ALLOWED_ERROR = {torch.float32: 3e-6, torch.bfloat16: 6e-3, torch.float8_e4m3fn: 6e-2}
@@ -65,11 +66,16 @@ class Workload:
         q, kv = (torch.arange(length, device="cuda") for length in self.lengths)
         return self.predicate()(None, None, q[:, None], kv[None])
 
+    def work(self, inputs: list[torch.Tensor]) -> float:
+        """What a rate counts: bytes of keys and values for decode, and otherwise FLOPs."""
+        return inputs[1].nbytes + inputs[2].nbytes if self.lengths[0] == 1 else self.flops()
+
     def flops(self) -> int:
         return 4 * self.batch * self.heads[0] * self.head_size * int(self.mask().sum())
 
-    def checker(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Callable[..., None]:
+    def checker(self, inputs: list[torch.Tensor]) -> Callable[..., None]:
         """Compares an output with f64 attention, on 64 rows of the last sequence."""
+        q, k, v = inputs
         rows = torch.linspace(0, self.lengths[0] - 1, 64, device="cuda").long()
         queries = q[-1].double()[rows].unflatten(1, (self.heads[1], -1))
         scores = torch.einsum("ihgd,jhd->hgij", queries, k[-1].double()) * self.head_size**-0.5
@@ -79,11 +85,18 @@ class Workload:
         exact = torch.einsum("hgij,jhd->ihgd", weights, v[-1].double()).flatten(1, 2)
 
         def check(name: str, out: torch.Tensor) -> None:
-            error = float((out[-1, rows].double() - exact).norm() / exact.norm())
-            if not (error <= ALLOWED_ERROR[self.dtype] and out.isfinite().all()):
-                raise AssertionError(f"{name} is wrong on {self.name}: error {error:.1e}")
+            self.compare(name, out, out[-1, rows], exact)
 
         return check
+
+    def compare(
+        self, name: str, whole: torch.Tensor, part: torch.Tensor, exact: torch.Tensor
+    ) -> float:
+        """The relative error of part of a result, which must be small, with the whole finite."""
+        error = float((part.double() - exact).norm() / exact.norm())
+        if not (error <= ALLOWED_ERROR[self.dtype] and whole.isfinite().all()):
+            raise AssertionError(f"{name} is wrong on {self.name}: error {error:.1e}")
+        return error
 
     def candidate(self, name: str, bridge: Bridge, inputs: list[torch.Tensor]) -> Candidate:
         q, k, v = inputs

@@ -10,24 +10,19 @@ constexpr int HEAD_PITCH = pitch_of(SLICES * HEAD_SLICE), VALUE_PITCH = pitch_of
 template <int N> struct Tile {
     char heads[N][HEAD_PITCH], values[N][VALUE_PITCH];
     RowTerms terms[N];
-    Row rows[N];
 
     DEVICE void copy_queries(const Params& p, const Gradients& g, const Item& item, int first) {
-#pragma unroll 2
-        for (int n = threadIdx.x / 8; n < N; n += ROWS_AT_ONCE) {
-            const Row row(p, item, first + n);
-            const bool exists = row.is_used(item);
-            copy_row<HEAD_SIZE, HEAD_PITCH>(heads[n], row.in<Input>(p.q, item), p.q.stride[3], exists);
-            copy_row<VALUE_SIZE, VALUE_PITCH>(values[n], row.in<Input>(g.d_out, item), g.d_out.stride[3], exists);
-            if (threadIdx.x % 8 > 0) continue;
-            copy_chunk(terms + n, row.in<RowTerms>(g.terms, item), exists);
-            rows[n] = row;
+        copy_tile<N, HEAD_SIZE, HEAD_PITCH>(heads[0], query_row<Input>(p.q, item, 0), p.q, first, item.q_len);
+        copy_tile<N, VALUE_SIZE, VALUE_PITCH>(values[0], result_row<Input>(g.d_out, item, 0), g.d_out, first,
+                                              item.q_len);
+        for (int n = threadIdx.x; n < N; n += THREADS) {
+            copy_chunk(terms + n, query_row<RowTerms>(g.terms, item, first + n), first + n < item.q_len);
         }
     }
 
     DEVICE void copy_keys(const Params& p, const Item& item, int first) {
-        copy_tile<N, HEAD_SIZE, HEAD_PITCH>(heads[0], first_key(p.k, p, item), p.k, first, item.kv_len);
-        copy_tile<N, VALUE_SIZE, VALUE_PITCH>(values[0], first_key(p.v, p, item), p.v, first, item.kv_len);
+        copy_tile<N, HEAD_SIZE, HEAD_PITCH>(heads[0], key_row(p.k, p, item, 0), p.k, first, item.kv_len);
+        copy_tile<N, VALUE_SIZE, VALUE_PITCH>(values[0], key_row(p.v, p, item, 0), p.v, first, item.kv_len);
     }
 };
 
@@ -37,58 +32,36 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-// Writes row `r` of a fragment to this block's slice of the features.
-template <int SIZE, int N>
-DEVICE void write_slice(Output* target, i64 stride, const float (&sums)[N], int r, float factor) {
-    UNROLL for (int i = 2 * r; i < N; i += 4) {
-        const int feature = 2 * N * blockIdx.y + 2 * (lane() % 4) + column_of(i);
-        if constexpr (IS_VECTORISED && sizeof(Output) == 2) {
-            if (feature < SIZE) *reinterpret_cast<u32*>(target + feature) = pack<Output>(sums[i] * factor, sums[i + 1] * factor);
-        } else {
-            if (feature < SIZE) target[feature * stride] = narrow<Output>(sums[i] * factor);
-            if (feature + 1 < SIZE) target[(feature + 1) * stride] = narrow<Output>(sums[i + 1] * factor);
-        }
-    }
-}
+struct Sums { float head[1][HEAD_SLICE / 2], value[1][VALUE_SLICE / 2]; };
 
-template <bool HOLDS_KEYS>
-DEVICE void backward(const Params& p, const Expression& expression, const Gradients& g, const Item& item, int first_key) {
-    extern __shared__ uint4 memory[];
-    Shared& shared = *reinterpret_cast<Shared*>(memory);
-    const int warp_row = 16 * uniform(threadIdx.x / 32);
-
-    // Start the copies of the held rows and the first tiles.
-    if (HOLDS_KEYS) shared.held.copy_keys(p, item, first_key);
-    else shared.held.copy_queries(p, g, item, 0);
+DEVICE void add_tiles(Sums& sums, Shared& shared, const Params& p, const Expression& expression,
+                      const Gradients& g, const Item& item, int warp_row) {
     TileCursor copied(p, item), cursor = copied;
     const auto copy_step = [&](int step) {
-        if (step < item.tiles && HOLDS_KEYS) shared.streamed[step % STAGES].copy_queries(p, g, item, copied.next());
-        else if (step < item.tiles) shared.streamed[step % STAGES].copy_keys(p, item, copied.next());
+        Tile<KEYS>& tile = shared.streamed[step % STAGES];
+        if (step < item.tiles && HOLDS_KEYS) tile.copy_queries(p, g, item, copied.next());
+        else if (step < item.tiles) tile.copy_keys(p, item, copied.next());
         commit_copies();
     };
 #pragma unroll 1
     for (int step = 0; step < STAGES - 1; ++step) copy_step(step);
 
-    float d_held[1][HEAD_SLICE / 2]{}, d_value[1][VALUE_SLICE / 2]{};
     for (int step = 0; step < item.tiles; ++step) {
         await_step(step, copy_step);
         const Tile<KEYS>& tile = shared.streamed[step % STAGES];
         const int first = cursor.next();
 
-        // A score by its place in the warp's part of the tile, and by its index in the fragment.
-        const auto at_place = [&](int held, int streamed) {
-            return HOLDS_KEYS ? tile.rows[streamed].at(p, item, first_key + held)
-                              : shared.held.rows[held].at(p, item, first + streamed);
-        };
+        // A score by its place in the tile, and by its index in the fragment.
+        const auto at = [&](int held, int streamed) { return place(p, item, item.row + held, first + streamed); };
         const auto held_of = [&](int i) { return warp_row + lane() / 4 + 8 * row_of(i); };
         const auto streamed_of = [&](int i) { return 2 * (lane() % 4) + column_of(i); };
 
         // The band keeps everything if it keeps the corners.
         u32 hidden = 0;
-        const At corner = at_place(warp_row + lane() % 2 * 15, lane() / 2 % 2 * (KEYS - 1));
+        const At corner = at(warp_row + lane() % 2 * 15, lane() / 2 % 2 * (KEYS - 1));
         if (cursor.is_masked() || !__all_sync(ALL_LANES, is_kept(p, expression, corner, false))) {
             UNROLL for (int i = 0; i < SCORES; ++i) {
-                hidden |= u32(!is_kept(p, expression, at_place(held_of(i), streamed_of(i)), cursor.is_masked())) << i;
+                hidden |= u32(!is_kept(p, expression, at(held_of(i), streamed_of(i)), cursor.is_masked())) << i;
             }
             if (__all_sync(ALL_LANES, __popc(hidden) == SCORES)) continue;
         }
@@ -102,28 +75,42 @@ DEVICE void backward(const Params& p, const Expression& expression, const Gradie
         UNROLL for (int i = 0; i < SCORES; ++i) {
             const RowTerms terms = HOLDS_KEYS ? tile.terms[streamed_of(i)] : shared.held.terms[held_of(i)];
             const ScoreGradient factors =
-                differentiate(p, expression, g, at_place(held_of(i), streamed_of(i)), terms, slopes[0][i],
-                              weights[0][i], !(hidden >> i & 1), !HOLDS_KEYS && blockIdx.y == 0);
+                differentiate(p, expression, g, at(held_of(i), streamed_of(i)), terms, slopes[0][i],
+                              weights[0][i], !(hidden >> i & 1), blockIdx.y == 0);
             slopes[0][i] = factors.slope;
             weights[0][i] = factors.weight;
         }
-        multiply_values<HEAD_PITCH>(d_held, slopes, reinterpret_cast<const Weight*>(tile.heads) + HEAD_SLICE * blockIdx.y);
-        if (!HOLDS_KEYS) continue;
-        multiply_values<VALUE_PITCH>(d_value, weights, reinterpret_cast<const Weight*>(tile.values) + VALUE_SLICE * blockIdx.y);
+        const auto slice = [](const void* rows, int size) { return static_cast<const Weight*>(rows) + size * blockIdx.y; };
+        multiply_values<HEAD_PITCH>(sums.head, slopes, slice(tile.heads, HEAD_SLICE));
+        if (GIVES_DV) multiply_values<VALUE_PITCH>(sums.value, weights, slice(tile.values, VALUE_SLICE));
     }
-
     await_all_copies();
-    UNROLL for (int r = 0; r < 2; ++r) {
-        const int held = warp_row + lane() / 4 + 8 * r;
-        const Row row(p, item, held);
-        if (HOLDS_KEYS && first_key + held < item.kv_len) {
-            write_slice<HEAD_SIZE>(key_row(g.dk, p, item, first_key + held), g.dk.stride[3], d_held[0], r, p.scale);
-            write_slice<VALUE_SIZE>(key_row(g.dv, p, item, first_key + held), g.dv.stride[3], d_value[0], r, 1.0f);
-        } else if (!HOLDS_KEYS && row.is_stored(item)) {
-            write_slice<HEAD_SIZE>(row.in<Output>(g.dq, item), g.dq.stride[3], d_held[0], r, p.scale);
-        }
-    }
 }
 
-BACKWARD_KERNEL(backward_queries, false)
-BACKWARD_KERNEL(backward_keys, true)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
+backward(const Params p, const __grid_constant__ Expression expression, const Gradients g) {
+    extern __shared__ uint4 memory[];
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    const int warp_row = 16 * uniform(threadIdx.x / 32);
+
+    Item item = part_at(p, blockIdx.x);
+    if (item.tiles > 0 || item.partial != NO_PARTIAL) {
+        if (HOLDS_KEYS) shared.held.copy_keys(p, item, item.row);
+        else shared.held.copy_queries(p, g, item, item.row);
+    }
+    Sums sums{};
+    for (;; item = part_at(p, item.partial)) {
+        add_tiles(sums, shared, p, expression, g, item, warp_row);
+        if (!HOLDS_KEYS || item.partial == NO_PARTIAL) break;
+        __syncthreads();
+    }
+
+    UNROLL for (int r = 0; r < 2; ++r) {
+        const int held = item.row + warp_row + lane() / 4 + 8 * r;
+        store_row<HEAD_SIZE>(d_head_row(p, g, item, held), d_head_stride(g), sums.head[0], r, p.scale,
+                             HEAD_SLICE * blockIdx.y, is_stored(item, held));
+        if (!GIVES_DV) continue;
+        store_row<VALUE_SIZE>(key_row(g.dv, p, item, held), g.dv.stride[3], sums.value[0], r, 1.0f,
+                              VALUE_SLICE * blockIdx.y, is_stored(item, held));
+    }
+}

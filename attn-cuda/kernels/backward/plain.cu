@@ -21,45 +21,59 @@ template <int SIZE> struct RowSum {
     }
 };
 
-template <bool HOLDS_KEYS>
-DEVICE void backward(const Params& p, const Expression& expression, const Gradients& g, const Item& item, int first_key) {
-    for (int held = threadIdx.x / 32; held < ROWS; held += WARPS) {
-        if (HOLDS_KEYS ? first_key + held >= item.kv_len : !Row(p, item, held).is_stored(item)) return;
-        RowSum<HEAD_SIZE> d_held;
-        RowSum<VALUE_SIZE> d_value;
+// The dot product of two rows, by a whole warp.
+template <int SIZE> DEVICE float warp_dot(const Input* a, i64 a_stride, const Input* b, i64 b_stride) {
+    float sum = 0.0f;
+    for (int feature = lane(); feature < SIZE; feature += 32) {
+        sum += widen(a[feature * a_stride]) * widen(b[feature * b_stride]);
+    }
+    return warp_sum(sum);
+}
 
+struct Sums {
+    RowSum<HEAD_SIZE> head;
+    RowSum<VALUE_SIZE> value;
+};
+
+DEVICE Sums sum_tile(const Params& p, const Expression& expression, const Gradients& g, const Item& item,
+                     int held, int first, bool is_masked) {
+    Sums sums;
+#pragma unroll 1
+    for (int streamed = first; streamed < first + KEYS; ++streamed) {
+        const At at = place(p, item, held, streamed);
+        if (!is_kept(p, expression, at, is_masked)) continue;
+        const Input *q = query_row<Input>(p.q, item, at.row), *d_out = result_row<Input>(g.d_out, item, at.row);
+        const Input *k = key_row(p.k, p, item, at.kv), *v = key_row(p.v, p, item, at.kv);
+        const float dot = warp_dot<HEAD_SIZE>(q, p.q.stride[3], k, p.k.stride[3]);
+        const float d_weight = warp_dot<VALUE_SIZE>(d_out, g.d_out.stride[3], v, p.v.stride[3]);
+        const RowTerms terms = *query_row<RowTerms>(g.terms, item, at.row);
+        const ScoreGradient factors = differentiate(p, expression, g, at, terms, dot, d_weight, true, lane() == 0);
+        sums.head.add(factors.slope, HOLDS_KEYS ? q : k, HOLDS_KEYS ? p.q.stride[3] : p.k.stride[3]);
+        if (GIVES_DV) sums.value.add(factors.weight, d_out, g.d_out.stride[3]);
+    }
+    return sums;
+}
+
+static_assert(ROWS == WARPS);
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
+backward(const Params p, const __grid_constant__ Expression expression, const Gradients g) {
+    Item item = part_at(p, blockIdx.x);
+    const int held = item.row + threadIdx.x / 32;
+    if (!is_stored(item, held)) return;
+
+    Sums sums;
+    for (;; item = part_at(p, item.partial)) {
         TileCursor cursor(p, item);
         for (int step = 0; step < item.tiles; ++step) {
             // Summed by tile first, so that long rows lose less.
-            RowSum<HEAD_SIZE> tile_held;
-            RowSum<VALUE_SIZE> tile_value;
             const int first = cursor.next();
-#pragma unroll 1
-            for (int streamed = first; streamed < first + KEYS; ++streamed) {
-                const Row row(p, item, HOLDS_KEYS ? streamed : held);
-                const At at = row.at(p, item, HOLDS_KEYS ? first_key + held : streamed);
-                if (!is_kept(p, expression, at, cursor.is_masked())) continue;
-                const Input *q = row.in<Input>(p.q, item), *d_out = row.in<Input>(g.d_out, item);
-                const Input *k = key_row(p.k, p, item, at.kv), *v = key_row(p.v, p, item, at.kv);
-                const float dot = warp_dot<HEAD_SIZE>(q, p.q.stride[3], k, p.k.stride[3]);
-                const float d_weight = warp_dot<VALUE_SIZE>(d_out, g.d_out.stride[3], v, p.v.stride[3]);
-                const ScoreGradient factors = differentiate(p, expression, g, at, *row.in<RowTerms>(g.terms, item),
-                                                            dot, d_weight, true, !HOLDS_KEYS && lane() == 0);
-                tile_held.add(factors.slope, HOLDS_KEYS ? q : k, HOLDS_KEYS ? p.q.stride[3] : p.k.stride[3]);
-                if (HOLDS_KEYS) tile_value.add(factors.weight, d_out, g.d_out.stride[3]);
-            }
-            d_held.add(tile_held);
-            d_value.add(tile_value);
+            const Sums tile = sum_tile(p, expression, g, item, held, first, cursor.is_masked());
+            sums.head.add(tile.head);
+            sums.value.add(tile.value);
         }
-
-        if (HOLDS_KEYS) {
-            d_held.write(key_row(g.dk, p, item, first_key + held), g.dk.stride[3], p.scale);
-            d_value.write(key_row(g.dv, p, item, first_key + held), g.dv.stride[3], 1.0f);
-        } else {
-            d_held.write(Row(p, item, held).in<Output>(g.dq, item), g.dq.stride[3], p.scale);
-        }
+        if (item.partial == NO_PARTIAL) break;
     }
+    sums.head.write(d_head_row(p, g, item, held), d_head_stride(g), p.scale);
+    if (GIVES_DV) sums.value.write(key_row(g.dv, p, item, held), g.dv.stride[3], 1.0f);
 }
-
-BACKWARD_KERNEL(backward_queries, false)
-BACKWARD_KERNEL(backward_keys, true)

@@ -18,7 +18,7 @@ DEVICE void add_term(const Gradients& g, i64 element, float term) {
     }
 }
 
-// This mirrors `backward/mod.rs`.
+// This mirrors `backward/arguments.rs`.
 struct Summed {
     Tensor target;
     i64 shape[4];

@@ -6,10 +6,10 @@ mod wgmma;
 use std::fmt::Write;
 
 use attn_api::DType;
-use attn_api::backend::{LARGE_LSE, Operand};
+use attn_api::backend::{BackwardProblem, LARGE_LSE, Operand};
 use attn_api::ir::{Node, Op};
 
-use crate::select::{Family, Pass, Shape};
+use crate::select::{Family, Gives, Pass, Shape};
 
 /// Everything that decides a kernel's source. No length, stride or parameter is part of it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -27,6 +27,8 @@ pub(crate) struct Variant {
     counts: [(usize, usize); 2],
     tensors: Vec<DType>,
     has_dropout: bool,
+    /// Which kernel of a backward pass it is.
+    gives: Option<Gives>,
     /// In a backward pass, the programs of its tensors' gradients.
     loads: Option<Loads>,
 }
@@ -64,17 +66,26 @@ impl Variant {
                 .map(|p| p.map_or((0, 0), |p| (p.tables().len(), p.parameters().len()))),
             tensors: problem.tensors().iter().map(Operand::dtype).collect(),
             has_dropout: problem.dropout().is_some(),
+            gives: if let Pass::Backward(_, gives) = pass { Some(gives) } else { None },
             loads,
         }
     }
 
     pub(crate) fn is_backward(&self) -> bool {
-        self.loads.is_some()
+        self.gives.is_some()
+    }
+
+    pub(crate) fn holds_keys(&self) -> bool {
+        self.gives.is_some_and(|gives| gives != Gives::Dq)
+    }
+
+    /// The pass that this is a kernel of.
+    pub(crate) fn backward_pass<'a>(&self, problem: &'a BackwardProblem) -> Pass<'a> {
+        Pass::Backward(problem, self.gives.unwrap_or(Gives::Dq))
     }
 
     pub(crate) fn refines_lists(&self) -> bool {
-        !self.is_backward()
-            && self.mask.iter().flatten().any(|node| matches!(node.op(), Op::Load { .. }))
+        self.mask.iter().flatten().any(|node| matches!(node.op(), Op::Load { .. }))
     }
 
     pub(crate) fn transposes_values(&self) -> bool {
@@ -103,6 +114,9 @@ pub(crate) fn source(variant: &Variant, pass: Pass<'_>) -> String {
     let mut parts =
         vec![kernel_file!("numbers.cuh"), &constants, kernel_file!("operations.cuh"), &expression];
     parts.push(kernel_file!("work.cuh"));
+    if variant.refines_lists() {
+        parts.push(kernel_file!("refine.cuh"));
+    }
     if variant.family != Family::Plain {
         parts.push(kernel_file!("fragments.cuh"));
     }
@@ -122,7 +136,6 @@ pub(crate) fn source(variant: &Variant, pass: Pass<'_>) -> String {
 fn forward_files(variant: &Variant) -> Vec<&'static str> {
     let mut files = vec![kernel_file!("forward/finish.cuh")];
     if variant.refines_lists() {
-        files.push(kernel_file!("forward/refine.cuh"));
         files.push(kernel_file!("forward/refine_blocks.cuh"));
     }
     if variant.transposes_values() {
@@ -145,16 +158,18 @@ fn forward_files(variant: &Variant) -> Vec<&'static str> {
 }
 
 fn backward_files(variant: &Variant) -> Vec<&'static str> {
-    let main = match variant.family {
-        Family::Plain => kernel_file!("backward/plain.cu"),
-        _ => kernel_file!("backward/mma.cu"),
-    };
-    vec![
-        kernel_file!("backward/rows.cuh"),
-        kernel_file!("backward/sums.cuh"),
-        kernel_file!("backward/weights.cuh"),
-        main,
-    ]
+    let mut files = vec![kernel_file!("backward/sides.cuh")];
+    if !variant.holds_keys() {
+        files.extend([kernel_file!("backward/prepare.cuh"), kernel_file!("backward/sums.cuh")]);
+    }
+    files.push(kernel_file!("backward/weights.cuh"));
+    match variant.family {
+        Family::Plain => files.push(kernel_file!("backward/plain.cu")),
+        Family::Wgmma => files
+            .extend([kernel_file!("backward/wgmma_loads.cuh"), kernel_file!("backward/wgmma.cu")]),
+        _ => files.push(kernel_file!("backward/mma.cu")),
+    }
+    files
 }
 
 fn constants(variant: &Variant) -> String {
@@ -170,6 +185,10 @@ fn constants(variant: &Variant) -> String {
         ("HAS_MASK", variant.mask.is_some().into()),
         ("HAS_DROPOUT", variant.has_dropout.into()),
         ("LARGE_LSE", LARGE_LSE as usize),
+        ("GIVES_DQ", (variant.gives == Some(Gives::Dq)).into()),
+        ("GIVES_DK", variant.gives.is_some_and(Gives::dk).into()),
+        ("GIVES_DV", variant.gives.is_some_and(Gives::dv).into()),
+        ("HOLDS_KEYS", variant.holds_keys().into()),
         ("SLICES", shape.slices),
         ("ROWS", shape.rows),
         ("KEYS", shape.keys),

@@ -1,4 +1,4 @@
-//! Writes the two wgmma instructions that a variant needs. PTX names every accumulator register,
+//! Writes the wgmma instructions that a variant needs. PTX names every accumulator register,
 //! so each width is its own text.
 
 use attn_api::DType;
@@ -18,7 +18,9 @@ pub(super) fn products(variant: &Variant) -> String {
         left_in_registers: true,
         transposes_right: true,
     };
-    scores.wrapper(variant.input) + &values.wrapper(variant.input)
+    let heads = Product { name: "head_product", columns: variant.head_size, ..values };
+    let all = [scores, values].into_iter().chain(variant.is_backward().then_some(heads));
+    all.map(|product| product.wrapper(variant.input)).collect()
 }
 
 /// `sums = left * right`, plus the old sums if `accumulates`, for 64 rows and 32 bytes of depth.

@@ -30,13 +30,14 @@ pub(super) struct Item {
     head: u32,
     /// The first folded row.
     row: u32,
-    /// The slot for a partial result, or -1.
+    /// The slot for a partial result, in a backward pass the next item of its chain, or -1.
     pub(super) partial: i32,
     pub(super) first_tile: u32,
     pub(super) tiles: u32,
     /// Where its tile list starts, under a mask program.
     pub(super) list: u32,
-    /// Where its sequence and head start among the transposed fp8 values.
+    /// Where its sequence and head start among the transposed fp8 values. In a backward pass, its
+    /// head of the output.
     pub(super) value_tile: u32,
     queries: [u32; 4],
     keys: [u32; 3],
@@ -58,10 +59,23 @@ impl Item {
         }
     }
 
-    /// The keys from `first` on, of slots that belong to no sequence.
-    pub(super) fn of_slots(batch: usize, slots: Range<usize>, head: usize, first: usize) -> Self {
+    /// The keys from `first` on, of slots that no row sees. `list` is an empty one.
+    pub(super) fn of_slots(
+        batch: usize,
+        slots: Range<usize>,
+        head: usize,
+        first: usize,
+        list: u32,
+    ) -> Self {
         let keys = [batch, slots.start, slots.len()].map(|n| n as u32);
-        Self { head: head as u32, row: first as u32, keys, ..Self::default() }
+        Self { head: head as u32, row: first as u32, partial: -1, list, keys, ..Self::default() }
+    }
+
+    /// The rows from `first` on, with none in use. `list` is an empty one.
+    pub(super) fn of_padding(sequence: &Sequence, head: usize, first: usize, list: u32) -> Self {
+        let mut item = Self { list, ..Self::new(sequence, head, first) };
+        item.queries[3] = 0;
+        item
     }
 }
 

@@ -12,7 +12,7 @@ use super::arguments::{Grid, Params, Tensor};
 use super::block_mask::{self, BlockMask};
 use super::queue::{Queue, Step, Upload, argument};
 use super::tensor_maps;
-use super::work::{Items, ListEntry, Sharing, Work};
+use super::work::{Items, ListEntry, REFINE_BLOCK, Sharing, Work};
 use crate::device::Device;
 use crate::select::{Family, Pass, Selection, Shape};
 
@@ -22,7 +22,6 @@ const MOST_BLOCKS_ON_Y: usize = 65_535;
 
 /// Threads, as the kernels' launch bounds give them, and dynamic shared memory.
 const MERGE_BLOCK: (usize, usize) = (256, 0);
-const REFINE_BLOCK: (usize, usize) = (1024, 0);
 const TRANSPOSE_BLOCK: (usize, usize) = (256, 0);
 
 /// A kernel that has work in this plan.

@@ -1,12 +1,12 @@
 //! What both passes do with their stream: upload a plan's data, find addresses, and launch.
 
 use std::ffi::c_void;
-use std::ptr;
 use std::sync::Arc;
+use std::{mem, ptr};
 
 use attn_api::backend::{Operand, Problem};
 use attn_api::{Error, Result, View, ViewMut};
-use cudarc::driver::{CudaFunction, CudaStream, result};
+use cudarc::driver::{CudaFunction, CudaStream, result, sys};
 
 use super::arguments::{self, Params, Tensor};
 use super::work::Items;
@@ -142,5 +142,39 @@ impl Queue {
             result::launch_kernel(function, grid, block, shared_bytes, stream, &mut arguments)
         }
         .while_doing("launching a kernel")
+    }
+
+    /// [`launch`](Self::launch), on sm_90, of a kernel that may start once the one before it has run
+    /// `griddepcontrol.launch_dependents`. It must run `griddepcontrol.wait` before it ends, and
+    /// before it touches what the other writes.
+    pub(super) fn launch_overlapping<const N: usize>(
+        &self,
+        function: &CudaFunction,
+        [x, y, z]: [u32; 3],
+        (threads, shared_bytes): (usize, usize),
+        mut arguments: [*mut c_void; N],
+    ) -> Result<()> {
+        // SAFETY: the structure has only integers and pointers, and an id of 0 means "ignore".
+        let mut overlaps: sys::CUlaunchAttribute = unsafe { mem::zeroed() };
+        overlaps.id =
+            sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        overlaps.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shared_bytes as u32,
+            hStream: self.stream.cu_stream(),
+            attrs: &mut overlaps,
+            numAttrs: 1,
+        };
+        let (function, arguments) = (function.cu_function(), arguments.as_mut_ptr());
+        // SAFETY: as for `launch`, and `config` points at one live attribute.
+        let launched =
+            unsafe { sys::cuLaunchKernelEx(&config, function, arguments, ptr::null_mut()) };
+        launched.result().while_doing("launching a kernel")
     }
 }

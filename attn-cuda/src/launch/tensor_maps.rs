@@ -1,4 +1,4 @@
-//! Describes Q, K and V to Hopper's copy engine.
+//! Describes tensors to Hopper's copy engine.
 
 use std::ffi::c_void;
 
@@ -25,7 +25,7 @@ pub(super) fn encode(
 }
 
 /// The axes are feature, head, position and batch, so that a box's rows are folded rows.
-fn encode_one(
+pub(super) fn encode_one(
     operand: &Operand,
     address: u64,
     heads: usize,

@@ -6,13 +6,16 @@ use std::ops::Range;
 use attn_api::backend::Problem;
 use attn_api::ir::Coord;
 use attn_api::{Error, Result};
-use attn_sparse::schedule::{RowTile, Schedule, Splitting, TileRun, Tiling, WorkItem};
+use attn_sparse::schedule::{RowTile, Schedule, Splitting, TileRun, Tiling};
 
 use super::arguments::{Grid, Item};
 use crate::codegen::Variant;
 
 /// An entry of a tile list. See `TileCursor`.
 pub(super) type ListEntry = [u32; 2];
+
+/// The threads of `refine_lists`, and its dynamic shared memory.
+pub(super) const REFINE_BLOCK: (usize, usize) = (1024, 0);
 
 /// Items and list entries are indexed in 32 bits.
 const MOST_ENTRIES: usize = i32::MAX as usize;
@@ -74,7 +77,7 @@ pub(super) fn check_counts<const N: usize>(counts: [usize; N]) -> Result<()> {
 }
 
 /// Appends a tile list, and gives its start.
-pub(super) fn push_list(lists: &mut Vec<ListEntry>, tiles: u32, runs: &[TileRun]) -> u32 {
+fn push_list(lists: &mut Vec<ListEntry>, tiles: u32, runs: &[TileRun]) -> u32 {
     let start = lists.len();
     lists.push([tiles, runs.len() as u32]);
     let head = |run: &TileRun| 2 * run.tiles().start as u32 + u32::from(run.is_masked());
@@ -136,7 +139,7 @@ impl Work {
         }
     }
 
-    pub(super) fn listed(problem: &Problem, variant: &Variant, sharing: &Sharing) -> Result<Self> {
+    fn listed(problem: &Problem, variant: &Variant, sharing: &Sharing) -> Result<Self> {
         let tiling = sharing.tiling;
         let mut schedule = Schedule::new(&problem.with_blocks_kept(), tiling, sharing.splitting)?;
         // One head at a time keeps the least in L2.
@@ -153,19 +156,19 @@ impl Work {
             Item::new(&problem.sequence(tile.sequence()), tile.head(), tile.index() * tiling.rows())
         };
 
-        let mut lister = Lister::new(problem, &schedule, variant.refines_lists());
+        let mut lister = Lister::new(problem, schedule.runs(), variant.refines_lists());
         for scheduled in schedule.items() {
             let tile = scheduled.row_tile();
             let mut item = item_of(tile);
             let kv_head = tile.sequence() * problem.kv_heads() + tile.head() / problem.group_size();
             item.value_tile =
                 work.transpositions.listed.get(kv_head).map_or(0, |head| head.value_tile);
-            item.tiles = scheduled.tiles() as u32;
-            if problem.mask().is_some() {
-                item.list = lister.list(&mut work, scheduled, item)?;
-            } else if let Some(run) = schedule.runs()[scheduled.runs()].first() {
-                item.first_tile = run.tiles().start as u32;
-            }
+            lister.describe(
+                &mut work,
+                scheduled.runs(),
+                (tile.sequence(), tile.head()),
+                &mut item,
+            )?;
             item.partial = scheduled.partial().map_or(-1, |slot| slot as i32);
             work.main.push(item)?;
         }
@@ -192,43 +195,61 @@ impl Work {
 }
 
 /// Writes each distinct tile list once, however many items share it.
-struct Lister<'a> {
-    schedule: &'a Schedule,
+pub(super) struct Lister<'a> {
+    runs: &'a [TileRun],
+    has_mask: bool,
     /// Whether a refined list depends on the sequence, and on the head. `None` if none is refined.
     refined_by: Option<(bool, bool)>,
-    written: HashMap<Range<usize>, u32>,
+    /// The start and the tiles of each list.
+    written: HashMap<Range<usize>, (u32, u32)>,
     refined: HashMap<(u32, usize, usize), u32>,
 }
 
 impl<'a> Lister<'a> {
-    fn new(problem: &Problem, schedule: &'a Schedule, refines: bool) -> Self {
+    pub(super) fn new(problem: &Problem, runs: &'a [TileRun], refines: bool) -> Self {
         let varies = |coord| problem.mask_varies_with(coord);
         let refined_by =
             refines.then(|| (varies(Coord::Batch), varies(Coord::Head) || varies(Coord::KvHead)));
-        Self { schedule, refined_by, written: HashMap::new(), refined: HashMap::new() }
+        let has_mask = problem.mask().is_some();
+        Self { runs, has_mask, refined_by, written: HashMap::new(), refined: HashMap::new() }
     }
 
-    /// Where the list that the main kernel reads for this item starts.
-    fn list(&mut self, work: &mut Work, scheduled: &WorkItem, mut item: Item) -> Result<u32> {
-        item.list = *self.written.entry(scheduled.runs()).or_insert_with(|| {
-            push_list(&mut work.lists, item.tiles, &self.schedule.runs()[scheduled.runs()])
-        });
-        let Some((by_sequence, by_head)) = self.refined_by else { return Ok(item.list) };
+    /// Tells an item its tiles: a range of them, or under a mask program the list to read.
+    pub(super) fn describe(
+        &mut self,
+        work: &mut Work,
+        runs: Range<usize>,
+        (sequence, head): (usize, usize),
+        item: &mut Item,
+    ) -> Result<()> {
+        let own = &self.runs[runs.clone()];
+        let tiles = || own.iter().map(|run| run.tiles().len() as u32).sum();
+        if !self.has_mask {
+            item.first_tile = own.first().map_or(0, |run| run.tiles().start as u32);
+            item.tiles = tiles();
+            return Ok(());
+        }
+        let write = || (push_list(&mut work.lists, tiles(), own), tiles());
+        (item.list, item.tiles) = *self.written.entry(runs).or_insert_with(write);
+        let Some((by_sequence, by_head)) = self.refined_by else { return Ok(()) };
 
         // Items share runs only if they have the same rows and lengths, or no tiles.
-        let tile = scheduled.row_tile();
-        let key = (
-            item.list,
-            tile.sequence() * usize::from(by_sequence),
-            tile.head() * usize::from(by_head),
-        );
+        let key = (item.list, sequence * usize::from(by_sequence), head * usize::from(by_head));
         let next = work.refined_entries as u32;
         let start = *self.refined.entry(key).or_insert(next);
         if start == next {
-            item.partial = start as i32;
-            work.refined_entries += 1 + scheduled.tiles();
-            work.refinements.push(item)?;
+            let mut refinement = *item;
+            refinement.partial = start as i32;
+            work.refined_entries += 1 + item.tiles as usize;
+            work.refinements.push(refinement)?;
         }
-        Ok(start)
+        item.list = start;
+        Ok(())
+    }
+
+    /// A list with no tiles.
+    pub(super) fn empty_list(&mut self, work: &mut Work) -> Result<u32> {
+        let mut item = Item::default();
+        self.describe(work, 0..0, (0, 0), &mut item).map(|()| item.list)
     }
 }

@@ -1,18 +1,20 @@
 //! Which ways of copying a problem's tensors allow.
 
-use attn_api::backend::{Operand, Problem};
+use attn_api::backend::Operand;
 
 use super::Pass;
 
-/// Whether every row of every main tensor is a whole number of aligned 16-byte vectors.
-pub(super) fn is_vectorised(pass: Pass<'_>) -> bool {
+/// The tensors whose rows are heads or values.
+fn main_tensors(pass: Pass<'_>) -> impl Iterator<Item = &Operand> {
     let problem = pass.problem();
     let gradients =
         pass.backward().into_iter().flat_map(|b| b.d_inputs().iter().chain([b.d_out()]));
-    [problem.q(), problem.k(), problem.v(), problem.out()]
-        .into_iter()
-        .chain(gradients)
-        .all(has_vector_rows)
+    [problem.q(), problem.k(), problem.v(), problem.out()].into_iter().chain(gradients)
+}
+
+/// Whether every row of every main tensor is a whole number of aligned 16-byte vectors.
+pub(super) fn is_vectorised(pass: Pass<'_>) -> bool {
+    main_tensors(pass).all(has_vector_rows)
 }
 
 fn has_vector_rows(operand: &Operand) -> bool {
@@ -25,7 +27,8 @@ fn has_vector_rows(operand: &Operand) -> bool {
 }
 
 /// What stops Hopper's copy engine and wgmma's registers from taking the problem.
-pub(super) fn check_bulk_copies(problem: &Problem) -> Result<(), String> {
+pub(super) fn check_bulk_copies(pass: Pass<'_>) -> Result<(), String> {
+    let problem = pass.problem();
     let vector = 16 / problem.dtype().size();
     for size in [problem.head_size(), problem.value_size()] {
         if size > 256 || !size.is_multiple_of(vector) {
@@ -34,13 +37,12 @@ pub(super) fn check_bulk_copies(problem: &Problem) -> Result<(), String> {
             ));
         }
     }
-    let inputs = [problem.q(), problem.k(), problem.v()];
+    let d_out = pass.backward().map(|problem| problem.d_out());
+    let inputs = Vec::from_iter([problem.q(), problem.k(), problem.v()].into_iter().chain(d_out));
     if let Some(empty) = inputs.iter().find(|operand| operand.shape().contains(&0)) {
         return Err(format!("cannot map `{}`, which is empty", empty.name()));
     }
-    if let Some(odd) =
-        inputs.iter().chain([&problem.out()]).find(|operand| !has_vector_rows(operand))
-    {
+    if let Some(odd) = main_tensors(pass).find(|operand| !has_vector_rows(operand)) {
         return Err(format!(
             "needs each row of `{}` contiguous and aligned to 16 bytes",
             odd.name()

@@ -11,6 +11,7 @@ use attn_sparse::schedule::Tiling;
 use crate::NAME;
 use crate::codegen::Variant;
 use crate::compiler::{AMPERE, Architecture, HOPPER};
+pub(crate) use backward_shapes::Gives;
 pub(crate) use shapes::{SWIZZLED_ROW_BYTES, Shape};
 
 /// What selection knows of a GPU.
@@ -88,27 +89,39 @@ impl Selection {
     }
 }
 
-/// A problem, with its direction.
+/// A problem, with the kernel of it that is meant.
 #[derive(Clone, Copy)]
 pub(crate) enum Pass<'a> {
     Forward(&'a Problem),
-    Backward(&'a BackwardProblem),
+    Backward(&'a BackwardProblem, Gives),
 }
 
 impl<'a> Pass<'a> {
     pub(crate) fn problem(self) -> &'a Problem {
         match self {
             Self::Forward(problem) => problem,
-            Self::Backward(problem) => problem,
+            Self::Backward(problem, _) => problem,
         }
     }
 
     pub(crate) fn backward(self) -> Option<&'a BackwardProblem> {
         match self {
             Self::Forward(_) => None,
-            Self::Backward(problem) => Some(problem),
+            Self::Backward(problem, _) => Some(problem),
         }
     }
+}
+
+/// The kernels of a backward pass, all of one family, in the order that they run.
+pub(crate) fn select_backward(
+    problem: &BackwardProblem,
+    hints: &Hints,
+    target: Target,
+) -> Result<Vec<Selection>> {
+    let first = select(Pass::Backward(problem, Gives::Dq), hints, target)?;
+    let later = &backward_shapes::kernels(first.variant.family, problem)[1..];
+    let later = later.iter().map(|&gives| select(Pass::Backward(problem, gives), hints, target));
+    [Ok(first)].into_iter().chain(later).collect()
 }
 
 /// The fastest family that can run the problem within the hints.
@@ -160,18 +173,19 @@ impl Request<'_> {
             return Err(format!("does not take {}", self.problem.dtype()));
         }
         if family == Family::Wgmma {
-            if self.pass.backward().is_some() {
-                return Err("has no backward kernel".into());
-            }
-            layouts::check_bulk_copies(self.problem)?;
+            layouts::check_bulk_copies(self.pass)?;
             let is_free = self.hints.family().is_none() && self.hints.tile().is_none();
-            if is_free && self.is_decode() {
+            if is_free && self.pass.backward().is_none() && self.is_decode() {
                 return Err("would leave most of its rows idle".into());
             }
         }
         let shape = match self.pass {
             Pass::Forward(_) => shapes::choose(family, self),
-            Pass::Backward(_) => backward_shapes::choose(family, self),
+            Pass::Backward(_, gives) => {
+                let choose = |gives| backward_shapes::choose(family, gives, self);
+                let mut all = backward_shapes::kernels(family, self.problem).iter();
+                choose(gives).filter(|_| all.all(|&other| choose(other).is_some()))
+            }
         };
         shape.ok_or_else(|| match self.hints.tile() {
             Some((rows, keys)) => {
@@ -204,9 +218,8 @@ impl Request<'_> {
 
     fn selection(&self, family: Family, shape: Shape, refusals: &[String]) -> Selection {
         let problem = self.problem;
-        let tiling = if self.pass.backward().is_some() {
-            Tiling::folded(shape.rows, shape.keys, problem)
-        } else if family == Family::Wgmma && !self.wgmma_can_fold() {
+        let is_backward = self.pass.backward().is_some();
+        let tiling = if is_backward || (family == Family::Wgmma && !self.wgmma_can_fold()) {
             Tiling::new(shape.rows, shape.keys)
         } else {
             Tiling::fitted(shape.rows, shape.keys, problem, self.hints)

@@ -6,7 +6,7 @@ use std::ops::Range;
 use attn_api::Result;
 use attn_api::backend::{Problem, Sequence};
 
-use super::{TileMap, TileRun, Tiling, check_folding, try_push, try_reserve};
+use super::{TileMap, TileRun, Tiling, check_folding, finish_together, try_push, try_reserve};
 
 /// One tile of keys of one key and value head, with all the rows that see it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,6 +152,12 @@ impl KeySchedule {
             try_push(&mut self.list_tiles, tiles)?;
         }
         Ok(())
+    }
+
+    /// Orders the items so that `workers` who take them in turn finish together. Until the end of the
+    /// list, one head's items stay side by side, so that its rows stay in the cache.
+    pub fn balance(&mut self, workers: usize) {
+        finish_together(&mut self.items, workers, KeyItem::tiles);
     }
 
     /// The tile shape.

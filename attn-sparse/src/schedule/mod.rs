@@ -192,7 +192,7 @@ impl Schedule {
         }
         self.group_by_keys(problem, cache_bytes);
         if workers > 1 {
-            self.finish_together(workers);
+            finish_together(&mut self.items, workers, |item| item.tiles.into());
         }
     }
 
@@ -229,17 +229,6 @@ impl Schedule {
         }
     }
 
-    /// Reorders the end of the list, longest first, from the first item that this many workers
-    /// would still be busy with when the others run out.
-    fn finish_together(&mut self, workers: usize) {
-        let mut left = self.tiles();
-        let late = self.items.iter().position(|item| {
-            left -= u64::from(item.tiles);
-            u64::from(item.tiles).saturating_mul(workers as u64) > left
-        });
-        self.items[late.unwrap_or(0)..].sort_by_key(|item| Reverse(item.tiles));
-    }
-
     /// The tile shape.
     pub fn tiling(&self) -> Tiling {
         self.tiling
@@ -274,6 +263,17 @@ impl Schedule {
     pub fn tiles(&self) -> u64 {
         self.items.iter().map(|item| u64::from(item.tiles)).sum()
     }
+}
+
+/// Reorders the end of a list, longest first, from the first item that this many workers would
+/// still be busy with when the others run out.
+fn finish_together<T>(items: &mut [T], workers: usize, tiles: impl Fn(&T) -> u64) {
+    let mut left: u64 = items.iter().map(&tiles).sum();
+    let late = items.iter().position(|item| {
+        left -= tiles(item);
+        tiles(item).saturating_mul(workers as u64) > left
+    });
+    items[late.unwrap_or(0)..].sort_by_key(|item| Reverse(tiles(item)));
 }
 
 fn check_folding(problem: &Problem, tiling: Tiling) -> Result<()> {

@@ -5,13 +5,16 @@ constexpr int REFINE_WARPS = 32;
 constexpr int SOME_KEPT = 1, SOME_HIDDEN = 2;
 
 // One warp looks at one tile, until it has seen both kinds of score.
-DEVICE int survey_tile(const Params& p, const Expression& expression, const Item& item, int tile) {
-    constexpr int ROWS_AT_ONCE = 8, KEYS_A_LANE = ceil_div(KEYS, 32);
-    const int last_key = min(tile * KEYS + KEYS, item.kv_len) - 1;
-    const int last_row = min(ROWS, item.q_len * p.fold - item.row) - 1;
+DEVICE int survey_tile(const Params& p, const Expression& expression, Item item, int tile) {
+    constexpr int TILE_ROWS = HOLDS_KEYS ? KEYS : ROWS, TILE_KEYS = HOLDS_KEYS ? ROWS : KEYS;
+    constexpr int ROWS_AT_ONCE = 8, KEYS_A_LANE = ceil_div(TILE_KEYS, 32);
+    const int first_key = HOLDS_KEYS ? item.row : tile * KEYS;
+    if (HOLDS_KEYS) item.row = tile * KEYS;
+    const int last_key = min(first_key + TILE_KEYS, item.kv_len) - 1;
+    const int last_row = min(TILE_ROWS, item.q_len * p.fold - item.row) - 1;
     Expression::mask_Key keys[KEYS_A_LANE];
     UNROLL for (int k = 0; k < KEYS_A_LANE; ++k) {
-        const int key = min(tile * KEYS + 32 * k + lane(), last_key);
+        const int key = min(first_key + 32 * k + lane(), last_key);
         keys[k] = expression.mask_key(Row(p, item, 0).at(p, item, key));
     }
     int seen = 0;
