@@ -19,14 +19,9 @@ fn every_backend_conforms() {
     say(&survey);
     assert!(survey.is_success());
     for report in survey.reports() {
-        let is_training =
-            |name: &str| name.starts_with("backward/") || name.starts_with("dropout/");
         let serving = "paged/ update/ invariance/ quantised/ mla/ inactive_heads/ append/ copy_pages/ merge/ shards/ prefix/ cache/";
         let is_serving = |name: &str| serving.split(' ').any(|group| name.contains(group));
-        let may_decline = |name: &str| {
-            report.backend() == "wgpu" && is_training(name)
-                || report.backend() != "cpu" && is_serving(name)
-        };
+        let may_decline = |name: &str| report.backend() == "cuda" && is_serving(name);
         assert!(report.declined_checks().all(may_decline), "{report}");
     }
 }

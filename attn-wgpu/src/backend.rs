@@ -1,14 +1,16 @@
 use std::sync::Arc;
 
-use attn_api::backend::{Prepared, Problem};
+use attn_api::backend::{
+    AppendProblem, BackwardProblem, CopyProblem, MergeProblem, Prepared, PreparedOperation, Problem,
+};
 use attn_api::{AttentionBackend, Error, Feature, Features, Hints, Memory, Result, View};
 
 use crate::capabilities::{self, Capabilities};
 use crate::context::Context;
 use crate::memory::DeviceMemory;
-use crate::{NAME, commands, plan, shape, unavailable, unsupported};
+use crate::{NAME, commands, operations, plan, shape, unavailable, unsupported};
 
-const MAX_HEAD_SIZE: usize = 512;
+const MAX_HEAD_SIZE: usize = 576;
 
 /// Attention on one wgpu device. Clones share the device, its memory and its compiled kernels.
 #[derive(Clone)]
@@ -121,6 +123,10 @@ impl WgpuBackend {
         self.context.checked(|| commands::encode(&commands, encoder, None))?;
         Ok(value)
     }
+
+    fn check_support(&self, problem: &Problem) -> Result<()> {
+        self.features().lacking(problem).map_or(Ok(()), |what| Err(unsupported(what)))
+    }
 }
 
 pub(crate) async fn fastest_adapter() -> Result<wgpu::Adapter> {
@@ -163,7 +169,9 @@ impl AttentionBackend for WgpuBackend {
         let types = [F32, F16, BF16, F8E4M3];
         let batches = [GroupedHeads, SequenceLengths, Ragged];
         let options = [Band, MaskExpression, ScoreExpression, Sinks, Lse];
-        Features::new(types.into_iter().chain(batches).chain(options), MAX_HEAD_SIZE)
+        let training = [Dropout, Backward];
+        let serving = [Paged, QuantisedKeys, InactiveHeads, Append, CopyPages, Merge];
+        Features::new([&types[..], &batches, &options, &training, &serving].concat(), MAX_HEAD_SIZE)
     }
 
     fn families(&self) -> Vec<&'static str> {
@@ -171,11 +179,25 @@ impl AttentionBackend for WgpuBackend {
     }
 
     fn plan(&self, problem: &Problem, hints: &Hints) -> Result<Prepared> {
-        if let Some(what) = self.features().lacking(problem) {
-            return Err(unsupported(what));
-        }
-        let shape = shape::choose(&self.context.capabilities, problem, hints)?;
-        plan::prepare(self, problem, &shape, hints)
+        self.check_support(problem)?;
+        plan::forward(self, problem, hints)
+    }
+
+    fn plan_backward(&self, problem: &BackwardProblem, hints: &Hints) -> Result<Prepared> {
+        self.check_support(problem)?;
+        plan::backward(self, problem, hints)
+    }
+
+    fn plan_append(&self, problem: &AppendProblem) -> Result<PreparedOperation<AppendProblem>> {
+        operations::append(self, problem)
+    }
+
+    fn plan_copy(&self, problem: &CopyProblem) -> Result<PreparedOperation<CopyProblem>> {
+        operations::copy_pages(self, problem)
+    }
+
+    fn plan_merge(&self, problem: &MergeProblem) -> Result<PreparedOperation<MergeProblem>> {
+        operations::merge(self, problem)
     }
 
     fn reaches(&self, tensor: &View<'_>) -> bool {

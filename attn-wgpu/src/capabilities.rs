@@ -12,6 +12,7 @@ use crate::{failure, memory, unavailable};
 
 /// The optional features that kernels or timing use.
 pub(crate) const WANTED: Features = Features::SUBGROUP
+    .union(Features::SUBGROUP_BARRIER)
     .union(Features::SHADER_F16)
     .union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX)
     .union(Features::TIMESTAMP_QUERY);
@@ -32,6 +33,7 @@ pub(crate) struct Capabilities {
     pub(crate) limits: wgpu::Limits,
     /// The widths that the driver may pick from, for each kernel anew.
     pub(crate) subgroup_widths: Option<RangeInclusive<usize>>,
+    pub(crate) has_subgroup_barriers: bool,
     /// The fastest first.
     pub(crate) matrices: Vec<Matrices>,
 }
@@ -84,6 +86,7 @@ impl Capabilities {
             is_metal,
             limits,
             subgroup_widths: has_subgroups.then_some(widths),
+            has_subgroup_barriers: features.contains(Features::SUBGROUP_BARRIER),
             matrices,
         })
     }
@@ -109,6 +112,15 @@ impl Capabilities {
     /// The most bytes in one buffer, in whole quads.
     pub(crate) fn buffer_bytes(&self) -> u64 {
         self.limits.max_buffer_size / 16 * 16
+    }
+
+    /// The most bytes of a tensor that a dispatch can bind, with room to align both ends.
+    pub(crate) fn window_bytes(&self) -> u64 {
+        self.binding_bytes().saturating_sub(self.binding_alignment() + 16)
+    }
+
+    pub(crate) fn binding_alignment(&self) -> u64 {
+        self.limits.min_storage_buffer_offset_alignment.max(16).into()
     }
 
     /// The most bytes in one binding. Kernels count them in 32 bits.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use attn_api::Result;
 
 use crate::context::{Context, lock};
-use crate::source::{self, Variant};
+use crate::source::Variant;
 
 #[derive(Clone)]
 pub(crate) struct Pipeline {
@@ -34,22 +34,18 @@ impl Context {
 }
 
 fn compile(device: &wgpu::Device, variant: &Variant, source: String) -> Pipeline {
-    let entry = |binding: u32| wgpu::BindGroupLayoutEntry {
+    let storage = |is_written: bool| wgpu::BufferBindingType::Storage { read_only: !is_written };
+    let types = [wgpu::BufferBindingType::Uniform, storage(false)]
+        .into_iter()
+        .chain(variant.bindings().iter().map(|binding| storage(binding.is_written)))
+        .chain(std::iter::repeat_n(storage(false), variant.bound_loads()));
+    let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
         binding,
         visibility: wgpu::ShaderStages::COMPUTE,
-        ty: wgpu::BindingType::Buffer {
-            ty: match binding {
-                source::CALL_BINDING => wgpu::BufferBindingType::Uniform,
-                _ => wgpu::BufferBindingType::Storage {
-                    read_only: !source::WRITTEN_BINDINGS.contains(&binding),
-                },
-            },
-            has_dynamic_offset: false,
-            min_binding_size: None,
-        },
+        ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
         count: None,
     };
-    let entries: Vec<_> = (0..variant.bindings()).map(entry).collect();
+    let entries: Vec<_> = (0..).zip(types).map(entry).collect();
     let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
         label: None,
         entries: &entries,

@@ -42,12 +42,16 @@ pub(super) fn is_tracked(attention: &Attention, qkv: [&Tensor; 3]) -> bool {
     qkv.iter().any(|tensor| tensor.track_op()) || trained(attention).next().is_some()
 }
 
+/// Runs a pass on a device that the tensors are not on, and gives a gradient for each layout.
+pub(super) type Elsewhere = Box<dyn Fn(&Pass<'_>, &[Layout]) -> Result<Vec<Storage>> + Send + Sync>;
+
 /// What the operations of one call share.
 struct Saved {
     attention: Attention,
     qkv: [Tensor; 3],
     is_transposed: bool,
     with_lse: bool,
+    elsewhere: Option<Elsewhere>,
     /// The output and its gradient, for the core.
     output: Mailbox<[Tensor; 2]>,
     /// The gradients of `v` and of the trained options, in order, for the links.
@@ -82,12 +86,14 @@ pub(super) fn track(
     outputs: &Outputs,
     (out, lse): (Storage, Storage),
     with_lse: bool,
+    elsewhere: Option<Elsewhere>,
 ) -> Result<(Tensor, Option<Tensor>)> {
     let saved = Arc::new(Saved {
         attention: attention.clone(),
         qkv: qkv.map(Tensor::clone),
         is_transposed: outputs.is_transposed,
         with_lse,
+        elsewhere,
         output: Mailbox::new(),
         linked: (0..=trained(attention).count()).map(|_| Mailbox::new()).collect(),
     });
@@ -144,7 +150,11 @@ impl Saved {
         let results = [out?, lse.clone(), d_out?];
         let d_lse = self.with_lse.then(|| d_lse.clone());
         let pass = Pass { attention: &self.attention, qkv: &self.qkv, results, d_lse };
-        let mut gradients = pass.run().map_err(refusal)?.into_iter();
+        let layouts = pass.layouts().map_err(refusal)?;
+        let mut gradients = match &self.elsewhere {
+            Some(run) => run(&pass, &layouts)?.into_iter(),
+            None => pass.run(&layouts).map_err(refusal)?.into_iter(),
+        };
         let mut next = |operand| finished(gradients.next().expect("one each"), operand, lse);
         let (dq, dk) = (next(operands[0])?, next(operands[1])?);
         if trained(&self.attention).next().is_none() {
@@ -165,8 +175,8 @@ pub(super) struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    /// The gradients of `q`, `k`, `v` and the trained options, in order.
-    fn run(&self) -> attn_api::Result<Vec<Storage>> {
+    /// Those of the gradients of `q`, `k`, `v` and the trained options, in order.
+    fn layouts(&self) -> attn_api::Result<Vec<Layout>> {
         let options = trained(self.attention).map(|(place, _)| place);
         let options = options.filter_map(|place| self.attention.tensors().nth(place));
         let layout = |(name, tensor): (&'static str, &Tensor)| match layouts::dtype(name, tensor)? {
@@ -177,14 +187,17 @@ impl Pass<'_> {
             dtype => Layout::new(dtype, tensor.dims()),
         };
         let inputs = ["q", "k", "v"].into_iter().zip(self.qkv);
-        let layouts = inputs.chain(options).map(layout).collect::<attn_api::Result<Vec<_>>>()?;
+        inputs.chain(options).map(layout).collect()
+    }
+
+    fn run(&self, layouts: &[Layout]) -> attn_api::Result<Vec<Storage>> {
         let is_deterministic = IS_DETERMINISTIC.load(Ordering::Relaxed);
         let hints = if is_deterministic { Hints::new().with_determinism() } else { Hints::new() };
         Lender::shared(self.qkv[0].device(), |lender, plans| {
             lender.fill_with(
                 self.attention,
                 self.inputs()?,
-                &layouts,
+                layouts,
                 |attention, inputs, outputs| {
                     plans.run_backward(
                         &lender.backend(),
@@ -197,14 +210,17 @@ impl Pass<'_> {
         })
     }
 
-    /// Locks the tensors that [`call`](Self::call) wants views of.
-    pub(super) fn inputs(&self) -> attn_api::Result<Vec<Input<'_>>> {
+    /// The tensors that [`call`](Self::call) wants views of.
+    pub(super) fn tensors(&self) -> impl Iterator<Item = (&'static str, &Tensor)> {
         let names = ["q", "k", "v", "out", "lse", "d_out", "d_lse"];
-        let tensors = self.qkv.iter().chain(&self.results).chain(&self.d_lse);
-        names.into_iter().zip(tensors).map(|(name, tensor)| Input::new(name, tensor)).collect()
+        names.into_iter().zip(self.qkv.iter().chain(&self.results).chain(&self.d_lse))
     }
 
-    /// Takes views of the [`inputs`](Self::inputs), and of one output for each layout.
+    fn inputs(&self) -> attn_api::Result<Vec<Input<'_>>> {
+        self.tensors().map(|(name, tensor)| Input::new(name, tensor)).collect()
+    }
+
+    /// Takes views of the [`tensors`](Self::tensors), and of one output for each layout.
     pub(super) fn call<'v>(&self, inputs: &[View<'v>], outputs: Vec<ViewMut<'v>>) -> Gradients<'v> {
         let mut outputs = outputs.into_iter();
         let d_inputs = [(); 3].map(|()| outputs.next().expect("q, k and v each have a layout"));

@@ -155,7 +155,7 @@ fn fused(
         return outputs.tensors(filled);
     }
     let results = (filled.remove(0), filled.remove(0));
-    let (out, lse) = gradient::track(attention, qkv, &outputs, results, with_lse)?;
+    let (out, lse) = gradient::track(attention, qkv, &outputs, results, with_lse, None)?;
     Ok((outputs.logical(out)?, lse))
 }
 

@@ -4,19 +4,19 @@ use std::sync::Arc;
 
 use attn_api::{AttentionBackend, DType, Layout, Memory, Tensors, View, ViewMut};
 use attn_wgpu::WgpuBackend;
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Device, Result, Storage, Tensor};
 
 use super::error::refusal;
-use super::handover::without_gradients;
+use super::gradient::{self, Elsewhere, Pass};
 use super::layouts::{Input, Outputs};
-use super::{Attention, check_devices, cpu, inputs, sealed};
+use super::{Attention, check_devices, cpu, sealed};
 
 /// Runs an [`Attention`] on a wgpu device, with the shapes and types of
 /// [`Forward`](super::Forward).
 ///
 /// **Every call copies** each input to that device through host memory, waits, and copies the
-/// results back to the device of `q`. That pays for long prompts, and not for decoding. Asking
-/// for a gradient through a result is an error.
+/// results back to the device of `q`. That pays for long prompts, and not for decoding. Gradients
+/// flow as they do from [`Forward`](super::Forward), through a backward pass that copies too.
 pub trait ForwardCopied: sealed::Sealed {
     /// The output, which is contiguous.
     fn forward_copied(
@@ -55,43 +55,73 @@ impl ForwardCopied for Attention {
         k: &Tensor,
         v: &Tensor,
     ) -> Result<(Tensor, Tensor)> {
-        Ok(run(self, gpu, [q, k, v])?.into())
+        run(self, gpu, [q, k, v])
     }
 }
 
-fn run(
-    attention: &Attention,
-    gpu: &WgpuBackend,
-    qkv @ [q, k, v]: [&Tensor; 3],
-) -> Result<[Tensor; 2]> {
+fn run(attention: &Attention, gpu: &WgpuBackend, qkv: [&Tensor; 3]) -> Result<(Tensor, Tensor)> {
     check_devices(attention, qkv)?;
-    let outputs = Outputs::new(attention, qkv, false).map_err(refusal)?;
-    let upload = |name, tensor: &Tensor| {
-        Copied::upload(gpu, name, &tensor.to_device(&Device::Cpu)?).map_err(refusal)
-    };
-    let copies = [upload("q", q)?, upload("k", k)?, upload("v", v)?];
-    let options = attention.try_map(upload)?;
-    let (out, lse) = fill(gpu, &options, &copies, &outputs).map_err(refusal)?;
+    let mut outputs = Outputs::new(attention, qkv, true).map_err(refusal)?;
+    outputs.is_transposed = false;
+    outputs.out = Layout::new(outputs.out.dtype(), &outputs.shape).map_err(refusal)?;
+    let backend: Arc<dyn AttentionBackend> = Arc::new(gpu.clone());
+    let inputs = Vec::from_iter(["q", "k", "v"].into_iter().zip(qkv));
+    let mut filled =
+        fill(&backend, attention, &inputs, &outputs.layouts(), |attention, qkv, mut results| {
+            let tensors = Tensors::new(qkv[0], qkv[1], qkv[2], results.remove(0));
+            attention.run(&backend, tensors.lse(results.remove(0)))
+        })?;
 
-    let results = [out.download(q.device())?, lse.download(q.device())?];
-    without_gradients(inputs(attention, qkv).map(|(_, tensor)| tensor), results)
+    let (out, lse) = if gradient::is_tracked(attention, qkv) {
+        let results = (filled.remove(0), filled.remove(0));
+        gradient::track(attention, qkv, &outputs, results, true, Some(backward_on(backend)))?
+    } else {
+        outputs.tensors(filled)?
+    };
+    Ok((out, lse.expect("it was asked for")))
 }
 
+fn backward_on(backend: Arc<dyn AttentionBackend>) -> Elsewhere {
+    Box::new(move |pass: &Pass<'_>, layouts: &[Layout]| {
+        let inputs = Vec::from_iter(pass.tensors());
+        fill(&backend, pass.attention, &inputs, layouts, |attention, inputs, outputs| {
+            attention.backward(&backend, pass.call(inputs, outputs))
+        })
+    })
+}
+
+/// Calls `work` with copies of the options and the inputs, and with an output for each layout.
+/// Those come back to the device of the first input.
 fn fill(
-    gpu: &WgpuBackend,
-    options: &attn_api::Attention<Copied>,
-    [q, k, v]: &[Copied; 3],
-    outputs: &Outputs,
-) -> attn_api::Result<(Copied, Copied)> {
-    let allocate =
-        |layout: Layout| gpu.allocate(layout.byte_len()).map(|memory| Copied { memory, layout });
-    let mut out = allocate(Layout::new(outputs.out.dtype(), &outputs.shape)?)?;
-    let mut lse = allocate(Layout::new(DType::F32, &outputs.shape[..3])?)?;
-    let tensors =
-        Tensors::new(q.view()?, k.view()?, v.view()?, out.view_mut()?).lse(lse.view_mut()?);
-    let backend: Arc<dyn AttentionBackend> = Arc::new(gpu.clone());
-    options.try_map(|_, tensor| tensor.view())?.run(&backend, tensors)?;
-    Ok((out, lse))
+    backend: &Arc<dyn AttentionBackend>,
+    attention: &Attention,
+    inputs: &[(&'static str, &Tensor)],
+    layouts: &[Layout],
+    work: impl for<'v> FnOnce(
+        &attn_api::Attention<View<'v>>,
+        &[View<'v>],
+        Vec<ViewMut<'v>>,
+    ) -> attn_api::Result<()>,
+) -> Result<Vec<Storage>> {
+    let upload = |name, tensor: &Tensor| {
+        Copied::upload(&**backend, name, &tensor.to_device(&Device::Cpu)?).map_err(refusal)
+    };
+    let copies =
+        inputs.iter().map(|&(name, tensor)| upload(name, tensor)).collect::<Result<Vec<_>>>()?;
+    let options = attention.try_map(upload)?;
+    let run = || {
+        let allocate =
+            |&layout: &Layout| Ok(Copied { memory: backend.allocate(layout.byte_len())?, layout });
+        let mut outputs = layouts.iter().map(allocate).collect::<attn_api::Result<Vec<_>>>()?;
+        let views = copies.iter().map(Copied::view).collect::<attn_api::Result<Vec<_>>>()?;
+        let written = outputs.iter_mut().map(Copied::view_mut).collect::<attn_api::Result<_>>()?;
+        work(&options.try_map(|_, tensor| tensor.view())?, &views, written).map(|()| outputs)
+    };
+    run()
+        .map_err(refusal)?
+        .into_iter()
+        .map(|output| output.download(inputs[0].1.device()))
+        .collect()
 }
 
 /// A tensor on the wgpu device.
@@ -102,7 +132,11 @@ struct Copied {
 
 impl Copied {
     /// Keeps the strides, so that a broadcast mask is not spread out.
-    fn upload(gpu: &WgpuBackend, name: &'static str, on_host: &Tensor) -> attn_api::Result<Self> {
+    fn upload(
+        gpu: &dyn AttentionBackend,
+        name: &'static str,
+        on_host: &Tensor,
+    ) -> attn_api::Result<Self> {
         let input = Input::new(name, on_host)?;
         let own = input.layout;
         let layout = Layout::strided(own.dtype(), own.shape(), own.strides(), 0)?;
@@ -118,14 +152,16 @@ impl Copied {
         ViewMut::new(&mut *self.memory, self.layout)
     }
 
-    fn download(self, device: &Device) -> Result<Tensor> {
+    fn download(self, device: &Device) -> Result<Storage> {
         let dtype = match self.layout.dtype() {
             DType::F16 => candle_core::DType::F16,
             DType::BF16 => candle_core::DType::BF16,
             _ => candle_core::DType::F32,
         };
         let bytes = self.memory.read().wait().map_err(refusal)?;
-        Tensor::from_raw_buffer(&bytes, dtype, self.layout.shape(), device)
+        let tensor = Tensor::from_raw_buffer(&bytes, dtype, self.layout.shape(), device)?;
+        let (storage, layout) = tensor.storage_and_layout();
+        storage.try_clone(layout)
     }
 }
 
@@ -139,7 +175,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn copying_gives_the_cpu_s_results_and_refuses_gradients() -> Result<()> {
+    fn copying_gives_the_cpu_s_results_and_gradients() -> Result<()> {
         let gpu = match WgpuBackend::new() {
             Ok(gpu) => gpu,
             Err(reason) => {
@@ -149,19 +185,25 @@ mod tests {
             }
         };
         let waves = Tensor::arange(0_f32, 4800.0, &Device::Cpu)?.sin()?.reshape((2, 50, 4, 12))?;
-        let q = Var::from_tensor(&waves)?.narrow(1, 3, 20)?.transpose(1, 2)?;
-        let [k, v] = [0, 2].map(|head| waves.narrow(2, head, 2)?.transpose(1, 2));
+        let (all, bias) =
+            (Var::from_tensor(&waves)?, Var::from_tensor(&waves.flatten_all()?.narrow(0, 7, 50)?)?);
+        let q = all.narrow(1, 3, 20)?.transpose(1, 2)?;
+        let [k, v] = [0, 2].map(|head| all.narrow(2, head, 2)?.transpose(1, 2));
         let (k, v) = (k?, v?);
-        let bias = waves.flatten_all()?.narrow(0, 7, 50)?.broadcast_as((20, 50))?;
-        let attention = Attention::new().causal().bias(bias);
+        let attention = Attention::new().causal().bias(bias.broadcast_as((20, 50))?);
 
-        let (out, lse) = attention.forward_copied_with_lse(&gpu, &q, &k, &v)?;
-        let (wanted_out, wanted_lse) = attention.forward_with_lse(&q, &k, &v)?;
-        for (found, wanted) in [(&out, wanted_out), (&lse, wanted_lse)] {
+        let with_gradients = |(out, lse): (Tensor, Tensor)| -> Result<_> {
+            let gradients = (out.sqr()?.sum_all()? + lse.sin()?.sum_all()?)?.backward()?;
+            let [d_all, d_bias] = [&all, &bias].map(|var| gradients.get(var).unwrap().clone());
+            Ok([out, lse, d_all, d_bias])
+        };
+        let found = with_gradients(attention.forward_copied_with_lse(&gpu, &q, &k, &v)?)?;
+        let wanted = with_gradients(attention.forward_with_lse(&q, &k, &v)?)?;
+        for (found, wanted) in found.iter().zip(wanted) {
+            let size = wanted.abs()?.max_all()?.to_scalar::<f32>()?;
             let errors = (found - wanted)?.flatten_all()?.to_vec1::<f32>()?;
-            assert!(errors.iter().all(|error| error.abs() < 1e-5));
+            assert!(errors.iter().all(|error| error.abs() < 1e-5 * size));
         }
-        assert!(out.sum_all()?.backward().is_err());
         Ok(())
     }
 }

@@ -1,8 +1,8 @@
 // Steps over the tiles that a block mask drops, and marks those that it cuts as masked.
 
-fn kept_tile(item: Item, listed: Tile, keys: u32) -> Tile {
-    let first_row = query_of(item, 0u).index / BLOCK_ROWS;
-    let last_row = min(query_of(item, item.rows - 1u).index, item.q_len - 1u) / BLOCK_ROWS;
+fn kept_tile(item: Item, listed: Tile) -> Tile {
+    let first_row = query_of(item, item.first_held).index / BLOCK_ROWS;
+    let last_row = min(query_of(item, item.first_held + item.held - 1u).index, item.q_len - 1u) / BLOCK_ROWS;
     let last_head = (item.head + call.folded_heads - 1u) / BLOCK_HEADS;
     var tile = listed;
     while tile.end != 0u {
@@ -21,7 +21,7 @@ fn kept_tile(item: Item, listed: Tile, keys: u32) -> Tile {
             tile.is_masked |= !keeps_all;
             break;
         }
-        tile = listed_tile_before(item, tile, keys);
+        tile = listed_tile_before(item, tile);
     }
     return tile;
 }

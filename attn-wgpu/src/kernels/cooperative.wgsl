@@ -1,144 +1,47 @@
-// Attention on cooperative matrices of `SIDE` by `SIDE` elements.
+// Attention on cooperative matrices, which holds rows and streams keys.
 //
 // A matrix has no element access, so scores go to workgroup memory and weights come back from it.
 // That frees each phase to share out the work in its own way. In the products, subgroups form a
 // grid: each has `ROW_BLOCKS` blocks of rows, and one of `COLUMN_GROUPS` shares of the keys and of
 // the output's features. In the softmax, `ROW_LANES` threads take a row.
 
-#if SIDE_IS_16
-alias Left = coop_mat16x16<Element, A>;
-alias Right = coop_mat16x16<Element, B>;
-alias Sums = coop_mat16x16<f32, C>;
-#else
-alias Left = coop_mat8x8<Element, A>;
-alias Right = coop_mat8x8<Element, B>;
-alias Sums = coop_mat8x8<f32, C>;
-#endif
-
-// Places in workgroup memory count quads. Two spare ones a row keep the banks apart.
-const SIDE_QUADS = SIDE / 4u;
-const K_STRIDE = HEAD_BLOCKS * SIDE_QUADS + 2u;
-const V_STRIDE = CHUNKS * KEYS / 4u + 2u;
+const ROWS = HELD;
+const KEYS = STREAMED;
 const TILE_STRIDE = KEYS / 4u + 2u;
-const VALUES = KEYS * K_STRIDE;
-const WEIGHTS = VALUES + KEYS * V_STRIDE;
-// A spare quad of `tile_cells`, which holds the last step at which some row's maximum moved.
+const TILE_QUADS = ROWS * TILE_STRIDE;
+const VALUES = KEYS * FIRST_STRIDE;
+const WEIGHTS = VALUES + KEYS * SECOND_STRIDE;
+const OPERAND_QUADS = WEIGHTS + TILE_QUADS;
+// A spare quad of `tile_cells`, which holds the last step at which some row's sums must shrink.
 const MOVED = KEYS / 4u;
 
-#if CELLS_ARE_SCALARS
-const CELLS = 4u;
-var<workgroup> operand_cells: array<Element, 4u * (WEIGHTS + ROWS * TILE_STRIDE)>;
-var<workgroup> tile_cells: array<f32, 4u * ROWS * TILE_STRIDE>;
+#if IS_QUANTISED
+// The matrices hold codes, which are exact in f16, so the scales go on the scores and the weights.
+var<workgroup> tile_scales: array<vec2<f32>, KEYS>;
 
-fn put_operand(at: u32, quad: vec4<Element>) {
-    for (var i = 0u; i < 4; i++) { // unroll
-        operand_cells[4u * at + i] = quad[i];
+fn fetch_scales(item: Item, tile: Tile, thread: u32) -> vec2<f32> {
+    if tile.end != 0u && thread < KEYS {
+        return scales_of(item, streamed_at(tile, thread));
     }
+    return vec2(0.0);
 }
-
-fn put_tile(at: u32, quad: vec4<f32>) {
-    for (var i = 0u; i < 4; i++) { // unroll
-        tile_cells[4u * at + i] = quad[i];
-    }
-}
-
-fn tile_quad(at: u32) -> vec4<f32> {
-    let i = 4u * at;
-    return vec4(tile_cells[i], tile_cells[i + 1u], tile_cells[i + 2u], tile_cells[i + 3u]);
-}
-#else
-const CELLS = 1u;
-var<workgroup> operand_cells: array<vec4<Element>, WEIGHTS + ROWS * TILE_STRIDE>;
-var<workgroup> tile_cells: array<vec4<f32>, ROWS * TILE_STRIDE>;
-
-fn put_operand(at: u32, quad: vec4<Element>) { operand_cells[at] = quad; }
-fn put_tile(at: u32, quad: vec4<f32>) { tile_cells[at] = quad; }
-fn tile_quad(at: u32) -> vec4<f32> { return tile_cells[at]; }
 #endif
 
-fn put_piece(at: u32, piece: vec4<u32>) {
-    for (var h = 0u; h < PIECE_QUADS; h++) { // unroll
-#if COPIES_F16
-        put_operand(at + h, bitcast<vec4<f16>>(select(piece.xy, piece.zw, h == 1u)));
-#else
-        put_operand(at + h, vec4<Element>(widen(piece, h)));
-#endif
-    }
-}
-
-// A thread's `i`-th piece of a tile with `pieces` in a row, as its row and its place there.
-fn share_of(thread: u32, i: u32, pieces: u32) -> vec2<u32> {
-    if THREADS % pieces == 0u {
-        return vec2(thread / pieces + i * (THREADS / pieces), thread % pieces);
-    }
-    return vec2((thread + i * THREADS) / pieces, (thread + i * THREADS) % pieces);
-}
-
-const K_PIECES = HEAD_BLOCKS * SIDE / PIECE;
-const V_PIECES = CHUNKS * KEYS / PIECE;
-alias KeyPieces = array<vec4<u32>, K_FETCHES>;
-alias ValuePieces = array<vec4<u32>, V_FETCHES>;
-
-fn fetch_keys(pieces: ptr<function, KeyPieces>, start: u32, tile: Tile, thread: u32) {
-    if tile.end != 0u {
-        for (var i = 0u; i < K_FETCHES; i++) { // unroll
-            let share = share_of(thread, i, K_PIECES);
-            (*pieces)[i] = k_piece(start + key_in(tile, share.x) * call.k.strides.z, share.y, call.head_size);
-        }
-    }
-}
-
-fn fetch_values(pieces: ptr<function, ValuePieces>, start: u32, tile: Tile, thread: u32, slice: u32) {
-    if tile.end != 0u {
-        for (var i = 0u; i < V_FETCHES; i++) { // unroll
-            let share = share_of(thread, i, V_PIECES);
-            let row = start + key_in(tile, share.x) * call.v.strides.z;
-            (*pieces)[i] = v_piece(row, slice * V_PIECES + share.y, call.value_size);
-        }
-    }
-}
-
-fn put_keys(pieces: KeyPieces, thread: u32) {
-    for (var i = 0u; i < K_FETCHES; i++) { // unroll
-        let share = share_of(thread, i, K_PIECES);
-        if (i + 1u) * THREADS <= KEYS * K_PIECES || share.x < KEYS {
-            put_piece(share.x * K_STRIDE + share.y * PIECE_QUADS, pieces[i]);
-        }
-    }
-}
-
-fn put_values(pieces: ValuePieces, thread: u32) {
-    for (var i = 0u; i < V_FETCHES; i++) { // unroll
-        let share = share_of(thread, i, V_PIECES);
-        if (i + 1u) * THREADS <= KEYS * V_PIECES || share.x < KEYS {
-            put_piece(VALUES + share.x * V_STRIDE + share.y * PIECE_QUADS, pieces[i]);
-        }
-    }
-}
-
-fn load_left(at: u32) -> Left {
-    return coopLoadT<Left>(&operand_cells[CELLS * (WEIGHTS + at)], CELLS * TILE_STRIDE);
-}
-
-fn block_at(row: u32, column: u32) -> u32 {
-    return row * SIDE * TILE_STRIDE + column * SIDE_QUADS;
-}
-
-alias Queries = array<array<Left, HEAD_BLOCKS>, ROW_BLOCKS>;
+alias Queries = array<array<Left, FIRST_BLOCKS>, ROW_BLOCKS>;
 alias Outputs = array<array<Sums, CHUNKS * KEY_BLOCKS>, ROW_BLOCKS>;
 
 fn store_scores(queries: ptr<function, Queries>, own_blocks: u32, first_block: u32) {
     for (var n = 0u; n < KEY_BLOCKS; n++) { // unroll
         var dots: array<Sums, ROW_BLOCKS>;
-        for (var d = 0u; d < HEAD_BLOCKS; d++) { // unroll
-            let at = (first_block + n) * SIDE * K_STRIDE + d * SIDE_QUADS;
-            let keys = coopLoad<Right>(&operand_cells[CELLS * at], CELLS * K_STRIDE);
+        for (var d = 0u; d < FIRST_BLOCKS; d++) { // unroll
+            let at = (first_block + n) * SIDE * FIRST_STRIDE + d * SIDE_QUADS;
+            let keys = coopLoad<Right>(&operand_cells[CELLS * at], CELLS * FIRST_STRIDE);
             for (var m = 0u; m < ROW_BLOCKS; m++) { // unroll
                 dots[m] = coopMultiplyAdd((*queries)[m][d], keys, dots[m]);
             }
         }
         for (var m = 0u; m < ROW_BLOCKS; m++) { // unroll
-            coopStoreT(dots[m], &tile_cells[CELLS * (own_blocks + block_at(m, n))], CELLS * TILE_STRIDE);
+            store_sums(own_blocks + block_at(m, n), dots[m]);
         }
     }
 }
@@ -151,13 +54,39 @@ fn add_values(sums: ptr<function, Outputs>, own_rows: u32, first_block: u32) {
         }
         for (var j = 0u; j < CHUNKS * KEY_BLOCKS; j++) { // unroll
             let quad = j / KEY_BLOCKS * (KEYS / 4u) + (first_block + j % KEY_BLOCKS) * SIDE_QUADS;
-            let at = VALUES + n * SIDE * V_STRIDE + quad;
-            let values = coopLoadT<Right>(&operand_cells[CELLS * at], CELLS * V_STRIDE);
+            let at = VALUES + n * SIDE * SECOND_STRIDE + quad;
+            let values = coopLoadT<Right>(&operand_cells[CELLS * at], CELLS * SECOND_STRIDE);
             for (var m = 0u; m < ROW_BLOCKS; m++) { // unroll
                 (*sums)[m][j] = coopMultiplyAdd(weights[m], values, (*sums)[m][j]);
             }
         }
     }
+}
+
+// Stores a tile's width of the output. A test for each chunk, since registers cannot be indexed.
+fn store_chunk(sums: ptr<function, Outputs>, own_blocks: u32, chunk: u32) {
+    for (var c = 0u; c < CHUNKS; c++) { // unroll
+        if c == chunk {
+            for (var i = 0u; i < ROW_BLOCKS * KEY_BLOCKS; i++) { // unroll
+                let at = own_blocks + block_at(i / KEY_BLOCKS, i % KEY_BLOCKS);
+                store_sums(at, (*sums)[i / KEY_BLOCKS][c * KEY_BLOCKS + i % KEY_BLOCKS]);
+            }
+        }
+    }
+}
+
+// The largest value that a row's threads have.
+fn row_peak(peaks: vec4<f32>) -> f32 {
+    var peak = max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
+    for (var bit = 0u; bit < SHUFFLES; bit++) { // unroll
+        peak = max(peak, subgroupShuffleXor(peak, 1u << bit));
+    }
+    return peak;
+}
+
+// A thread's `j`-th four keys of a tile.
+fn keys_of(thread: u32, j: u32) -> vec4<u32> {
+    return 4u * (thread % ROW_LANES + j * ROW_LANES) + vec4(0u, 1u, 2u, 3u);
 }
 
 // Rescaling the output takes it through workgroup memory, so a row keeps its old maximum until a
@@ -180,25 +109,25 @@ fn main(
     let own_rows = block_at(subgroup / COLUMN_GROUPS * ROW_BLOCKS, 0u);
     let own_blocks = own_rows + first_block * SIDE_QUADS;
     let own_quads = thread / ROW_LANES * TILE_STRIDE + thread % ROW_LANES;
-    let k_start = first_key_address(call.k, item);
-    let v_start = first_key_address(call.v, item);
+    let k_start = k_origin(item);
+    let v_start = v_origin(item);
 
-    var tile = first_tile(item, KEYS);
-    var next = next_tile(item, tile, KEYS);
-    var k_pieces: KeyPieces;
-    var v_pieces: ValuePieces;
-    fetch_keys(&k_pieces, k_start, tile, thread);
+    var tile = first_tile(item);
+    var next = next_tile(item, tile);
+    var k_pieces: FIRST_Fetched;
+    var v_pieces: SECOND_Fetched;
+    first_fetch(&k_pieces, k_start, tile, thread, 0u);
 
     // Queries become matrices by way of the weights' place, a tile's width at a time.
     var queries: Queries;
-    for (var d = 0u; d < HEAD_BLOCKS; d++) { // unroll
+    for (var d = 0u; d < FIRST_BLOCKS; d++) { // unroll
         if d * SIDE % KEYS == 0u {
             workgroupBarrier();
-            let pieces = min(KEYS, (HEAD_BLOCKS - d) * SIDE) / PIECE;
+            let pieces = min(KEYS, (FIRST_BLOCKS - d) * SIDE) / PIECE;
             for (var i = thread; i < ROWS * pieces; i += THREADS) {
-                let row = row_address(call.q, item, i / pieces);
-                let piece = q_piece(row, d * SIDE / PIECE + i % pieces, call.head_size);
-                put_piece(WEIGHTS + i / pieces * TILE_STRIDE + i % pieces * PIECE_QUADS, piece);
+                let row = q_address(q_origin(item), held_at(item, i / pieces));
+                let piece = q_piece(row, d * SIDE / PIECE + i % pieces);
+                q_put(WEIGHTS + i / pieces * TILE_STRIDE + i % pieces * PIECE_QUADS, piece);
             }
             workgroupBarrier();
         }
@@ -214,14 +143,19 @@ fn main(
     var tops: array<f32, PASSES>;
     var totals: array<f32, PASSES>;
     for (var p = 0u; p < PASSES; p++) { // unroll
-        rows[p] = row_of(item, thread / ROW_LANES + p * PASS_ROWS);
+        rows[p] = row_of(item, held_at(item, thread / ROW_LANES + p * PASS_ROWS));
         tops[p] = LOWEST;
     }
+#if IS_QUANTISED
+    var scales = fetch_scales(item, tile, thread);
+    // Scales have any size, so a row's weights and sums count in a unit that keeps them in f16's range.
+    var units: array<f32, PASSES>;
+#endif
     if thread == 0u {
         put_tile(MOVED, vec4(-1.0));
     }
-    put_keys(k_pieces, thread);
-    fetch_keys(&k_pieces, k_start, next, thread);
+    first_put(0u, k_pieces, thread);
+    first_fetch(&k_pieces, k_start, next, thread, 0u);
     workgroupBarrier();
 
     // The weighted values lag a step behind the scores, so both halves of a step have a product to
@@ -233,14 +167,20 @@ fn main(
                 put_operand(WEIGHTS + own_quads + p * PASS_ROWS * TILE_STRIDE + j * ROW_LANES, weights[p][j]);
             }
         }
-        put_values(v_pieces, thread);
-        fetch_values(&v_pieces, v_start, tile, thread, group.y);
+        second_put(VALUES, v_pieces, thread);
+        second_fetch(&v_pieces, v_start, tile, thread, group.y);
+#if IS_QUANTISED
+        if thread < KEYS {
+            tile_scales[thread] = scales;
+        }
+        scales = fetch_scales(item, next, thread);
+#endif
         if multiplies { store_scores(&queries, own_blocks, first_block); }
         workgroupBarrier();
 
-        let after_next = next_tile(item, next, KEYS);
-        put_keys(k_pieces, thread);
-        fetch_keys(&k_pieces, k_start, after_next, thread);
+        let after_next = next_tile(item, next);
+        first_put(0u, k_pieces, thread);
+        first_fetch(&k_pieces, k_start, after_next, thread, 0u);
 
         // Softmax. Each thread keeps its own share of a row's sum.
         var scores: array<array<vec4<f32>, LANE_QUADS>, PASSES>;
@@ -249,12 +189,22 @@ fn main(
                 scores[p][j] = tile_quad(own_quads + p * PASS_ROWS * TILE_STRIDE + j * ROW_LANES);
             }
         }
+#if IS_QUANTISED
+        var value_scales: array<vec4<f32>, LANE_QUADS>;
+        for (var j = 0u; j < LANE_QUADS; j++) { // unroll
+            let keys = keys_of(thread, j);
+            let both = transpose(mat4x2(tile_scales[keys.x], tile_scales[keys.y], tile_scales[keys.z], tile_scales[keys.w]));
+            value_scales[j] = both[1];
+            for (var p = 0u; p < PASSES; p++) { // unroll
+                scores[p][j] *= both[0];
+            }
+        }
+#endif
         if needs_adjusting(item, tile) {
             for (var p = 0u; p < PASSES; p++) { // unroll
                 let same_row = array(rows[p], rows[p], rows[p], rows[p]);
                 for (var j = 0u; j < LANE_QUADS; j++) { // unroll
-                    let keys = 4u * (thread % ROW_LANES + j * ROW_LANES) + vec4(0u, 1u, 2u, 3u);
-                    scores[p][j] = adjust(item, tile, same_row, keys, scores[p][j]);
+                    scores[p][j] = adjust(item, tile, same_row, keys_of(thread, j), scores[p][j]);
                 }
             }
         }
@@ -266,21 +216,40 @@ fn main(
             for (var j = 0u; j < LANE_QUADS; j++) { // unroll
                 peaks = max(peaks, scores[p][j]);
             }
-            var peak = max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
-            for (var bit = 0u; bit < SHUFFLES; bit++) { // unroll
-                peak = max(peak, subgroupShuffleXor(peak, 1u << bit));
-            }
+            let peak = row_peak(peaks);
             let moves = (peak - tops[p]) * (call.unit * LOG2_E) > HEADROOM;
-            has_moved |= moves & (magnitude(totals[p]) != 0u);
+            var must_shrink = moves & (magnitude(totals[p]) != 0u);
             shrinks[p] = select(1.0, weigh(vec4(tops[p]), vec4(peak)).x, moves);
             tops[p] = select(tops[p], peak, moves);
             var total = vec4(0.0);
             for (var j = 0u; j < LANE_QUADS; j++) { // unroll
-                let quad = weigh(scores[p][j], vec4(tops[p]));
-                total = select(total + quad, quad, j == 0u);
-                weights[p][j] = vec4<Element>(quad);
+                scores[p][j] = weigh(scores[p][j], vec4(tops[p]));
+                total = select(total + scores[p][j], scores[p][j], j == 0u);
+#if HAS_DROPOUT
+                scores[p][j] *= survivors(item, tile, array(rows[p], rows[p], rows[p], rows[p]), keys_of(thread, j));
+#endif
             }
             totals[p] = totals[p] * shrinks[p] + ((total.x + total.y) + (total.z + total.w));
+#if IS_QUANTISED
+            peaks = vec4(0x1p-100f);
+            for (var j = 0u; j < LANE_QUADS; j++) { // unroll
+                scores[p][j] *= value_scales[j];
+                peaks = max(peaks, abs(scores[p][j]));
+            }
+            let largest = row_peak(peaks);
+            let old_unit = units[p] * shrinks[p];
+            let outgrows = largest > old_unit * exp2(HEADROOM);
+            must_shrink = outgrows & (units[p] != 0.0);
+            units[p] = select(old_unit, largest, outgrows);
+            shrinks[p] = select(1.0, old_unit / largest, outgrows);
+            for (var j = 0u; j < LANE_QUADS; j++) { // unroll
+                scores[p][j] *= 1.0 / units[p];
+            }
+#endif
+            has_moved |= must_shrink;
+            for (var j = 0u; j < LANE_QUADS; j++) { // unroll
+                weights[p][j] = vec4<Element>(scores[p][j]);
+            }
         }
         if has_moved {
             put_tile(MOVED, vec4(step));
@@ -293,12 +262,7 @@ fn main(
         // Rescale, a tile's width at a time.
         if tile_quad(MOVED).x == step {
             for (var c = 0u; c < CHUNKS; c++) { // unroll
-                if multiplies {
-                    for (var i = 0u; i < ROW_BLOCKS * KEY_BLOCKS; i++) { // unroll
-                        let at = own_blocks + block_at(i / KEY_BLOCKS, i % KEY_BLOCKS);
-                        coopStoreT(sums[i / KEY_BLOCKS][c * KEY_BLOCKS + i % KEY_BLOCKS], &tile_cells[CELLS * at], CELLS * TILE_STRIDE);
-                    }
-                }
+                if multiplies { store_chunk(&sums, own_blocks, c); }
                 workgroupBarrier();
                 for (var p = 0u; p < PASSES; p++) { // unroll
                     for (var j = 0u; j < LANE_QUADS; j++) {
@@ -330,20 +294,16 @@ fn main(
     }
     for (var chunk = 0u; chunk < CHUNKS; chunk++) {
         workgroupBarrier();
-        // A test for each chunk, since registers cannot be indexed.
-        for (var c = 0u; c < CHUNKS; c++) { // unroll
-            if multiplies && c == chunk {
-                for (var i = 0u; i < ROW_BLOCKS * KEY_BLOCKS; i++) { // unroll
-                    let at = own_blocks + block_at(i / KEY_BLOCKS, i % KEY_BLOCKS);
-                    coopStoreT(sums[i / KEY_BLOCKS][c * KEY_BLOCKS + i % KEY_BLOCKS], &tile_cells[CELLS * at], CELLS * TILE_STRIDE);
-                }
-            }
-        }
+        if multiplies { store_chunk(&sums, own_blocks, chunk); }
         workgroupBarrier();
         for (var p = 0u; p < PASSES; p++) { // unroll
             for (var j = 0u; j < LANE_QUADS; j++) {
                 let quad = (group.y * CHUNKS + chunk) * (KEYS / 4u) + thread % ROW_LANES + j * ROW_LANES;
-                write_quad(item, endings[p], quad, tile_quad(own_quads + p * PASS_ROWS * TILE_STRIDE + j * ROW_LANES));
+                var values = tile_quad(own_quads + p * PASS_ROWS * TILE_STRIDE + j * ROW_LANES);
+#if IS_QUANTISED
+                values *= units[p];
+#endif
+                write_quad(item, endings[p], quad, values);
             }
         }
     }

@@ -21,7 +21,7 @@ fn join(a: Part, b: Part) -> Part {
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let item = item_at(group.x);
     let row = group.z;
-    if row >= item.rows {
+    if row >= item.held {
         return;
     }
     let quad = group.y * MERGE_QUADS + thread % MERGE_QUADS;

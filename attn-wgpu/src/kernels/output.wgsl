@@ -1,17 +1,19 @@
 // Ends a row: a split item leaves its sums in the workspace, and any other writes the results.
 
+#if WRITES_RESULTS
 #if OUT_IS_ALIGNED
 #if WRITES_F32
-@group(0) @binding(5) var<storage, read_write> out: array<vec4<f32>>;
+@group(0) @binding(out_BINDING) var<storage, read_write> out: array<vec4<f32>>;
 #else
-@group(0) @binding(5) var<storage, read_write> out: array<vec2<u32>>;
+@group(0) @binding(out_BINDING) var<storage, read_write> out: array<vec2<u32>>;
 #endif
 #else
-@group(0) @binding(5) var<storage, read_write> out: array<atomic<u32>>;
+@group(0) @binding(out_BINDING) var<storage, read_write> out: array<atomic<u32>>;
 #endif
-@group(0) @binding(6) var<storage, read_write> lse: array<f32>;
+@group(0) @binding(lse_BINDING) var<storage, read_write> lse: array<f32>;
+#endif
 // For each slot and row: the maximum and the sum in one quad, then the weighted values.
-@group(0) @binding(7) var<storage, read_write> partials: array<vec4<f32>>;
+@group(0) @binding(partials_BINDING) var<storage, read_write> partials: array<vec4<f32>>;
 
 fn partial_row(slot: u32, row: u32) -> u32 {
     return address(call.partials, vec4(slot, row, 0u, 0u)) / 16u;
@@ -26,16 +28,36 @@ struct Ending {
 
 // Of the threads that share a row, the one that `leads` writes what the row has only one of.
 fn end_row(item: Item, row: u32, top: f32, total: f32, leads: bool) -> Ending {
-    let exists = row < item.rows;
-    if item.slot != NONE {
-        let at = partial_row(item.slot, row);
-        if exists && leads {
-            partials[at] = vec4(top, total, 0.0, 0.0);
-        }
-        return Ending(exists, false, 1.0, at + 1u);
+    if WRITES_RESULTS && item.slot == NONE {
+#if WRITES_RESULTS
+        return end_result(item, row, top, total, leads);
+#endif
     }
+    let at = partial_row(item.slot, row);
+    if row < item.held && leads {
+        partials[at] = vec4(top, total, 0.0, 0.0);
+    }
+    return Ending(row < item.held, false, 1.0, at + 1u);
+}
 
-    let query = query_of(item, row);
+fn write_quad(item: Item, ending: Ending, quad: u32, sums: vec4<f32>) {
+    if !ending.exists || 4u * quad >= call.value_size {
+        return;
+    }
+    if WRITES_RESULTS && item.slot == NONE {
+#if WRITES_RESULTS
+        write_result(ending, quad, sums);
+#endif
+    } else {
+        partials[ending.at + quad] = sums;
+    }
+}
+
+#if WRITES_RESULTS
+fn end_result(item: Item, row: u32, top: f32, total: f32, leads: bool) -> Ending {
+    let query = query_of(item, held_at(item, row));
+    let place = Query(out_head(query.head), query.index);
+    let exists = row < item.held && place.head != NONE;
     let is_padding = query.index >= item.q_len;
     let is_empty = is_padding || magnitude(total) == 0u;
     var peak = top * call.unit;
@@ -53,22 +75,15 @@ fn end_row(item: Item, row: u32, top: f32, total: f32, leads: bool) -> Ending {
     }
     if exists && leads && call.lse.dtype != ABSENT {
         let value = select(peak + log(sum), sum, is_nan(sum));
-        lse[row_address(call.lse, item, row) / 4u] = select(value, empty_lse, is_empty);
+        lse[query_address(call.lse, item, place) / 4u] = select(value, empty_lse, is_empty);
     }
     if call.v_scale.dtype != ABSENT {
         share *= head_value(call.v_scale, item.sequence, kv_head(item));
     }
-    return Ending(exists, is_empty, share / sum, row_address(call.out, item, row));
+    return Ending(exists, is_empty, share * call.dropout_factor / sum, query_address(call.out, item, place));
 }
 
-fn write_quad(item: Item, ending: Ending, quad: u32, sums: vec4<f32>) {
-    if !ending.exists || 4u * quad >= call.value_size {
-        return;
-    }
-    if item.slot != NONE {
-        partials[ending.at + quad] = sums;
-        return;
-    }
+fn write_result(ending: Ending, quad: u32, sums: vec4<f32>) {
     let values = select(sums * ending.factor, vec4(0.0), ending.is_empty);
 #if WRITES_F32
     let bits = bitcast<vec4<u32>>(values);
@@ -100,3 +115,4 @@ fn write_quad(item: Item, ending: Ending, quad: u32, sums: vec4<f32>) {
     }
 #endif
 }
+#endif

@@ -1,34 +1,18 @@
-// Everything between a dot product and the softmax: scales, the score change, the band, the mask.
+// Everything between a dot product and its weight: scales, the score change, the band, the mask
+// and dropout.
 
-#if PIECE_HAS_4_WORDS
-alias Packed = vec4<u32>;
-fn words_of(piece: Packed) -> vec4<u32> { return piece; }
-#endif
-#if PIECE_HAS_2_WORDS
-alias Packed = vec2<u32>;
-fn words_of(piece: Packed) -> vec4<u32> { return vec4(piece, 0u, 0u); }
-#endif
-#if PIECE_HAS_1_WORD
-alias Packed = u32;
-fn words_of(piece: Packed) -> vec4<u32> { return vec4(piece, 0u, 0u, 0u); }
-#endif
+#if IS_QUANTISED
+@group(0) @binding(k_scales_BINDING) var<storage, read> k_scales: array<f32>;
+@group(0) @binding(v_scales_BINDING) var<storage, read> v_scales: array<f32>;
 
-// Four features of a piece.
-fn widen(piece: vec4<u32>, quad: u32) -> vec4<f32> {
-    let pair = select(piece.xy, piece.zw, quad == 1u);
-#if READS_F32
-    return bitcast<vec4<f32>>(piece);
-#endif
-#if READS_F16
-    return vec4(unpack2x16float(pair.x), unpack2x16float(pair.y));
-#endif
-#if READS_BF16
-    return bitcast<vec4<f32>>((pair.xxyy << vec4(16u, 0u, 16u, 0u)) & vec4(0xffff0000u));
-#endif
-#if READS_F8
-    return widen_f8(vec4(select(piece.x, piece.y, quad == 1u)) >> vec4(0u, 8u, 16u, 24u));
-#endif
+// The factors of one key's codes, and of its value's.
+fn scales_of(item: Item, key: u32) -> vec2<f32> {
+    return vec2(
+        k_scales[key_address(call.k_scales, keys_origin(call.k_scales, item), key) / 4u],
+        v_scales[key_address(call.v_scales, keys_origin(call.v_scales, item), key) / 4u],
+    );
 }
+#endif
 
 struct At {
     batch: i32,
@@ -54,22 +38,27 @@ struct Row {
     first_key: i32,
     last_key: i32,
     scale: f32,
+    query: Query,
 #if HAS_SCORE
     score: score_Row,
 #endif
 #if HAS_MASK
     mask: mask_Row,
 #endif
+#if HAS_DROPOUT
+    dropout: dropout_Row,
+#endif
 }
 
-fn row_of(item: Item, index: u32) -> Row {
-    let query = query_of(item, index);
+fn row_of(item: Item, folded: u32) -> Row {
+    let query = query_of(item, folded);
     let at = coordinates(item, query, 0u);
     var row: Row;
     row.first_key = at.q + call.lower;
     row.last_key = at.q + call.upper;
     row.scale = call.scale;
-#if READS_F8
+    row.query = query;
+#if HAS_INPUT_SCALES
     if call.q_scale.dtype != ABSENT {
         row.scale *= head_value(call.q_scale, item.sequence, query.head)
             * head_value(call.k_scale, item.sequence, kv_head(item));
@@ -81,23 +70,26 @@ fn row_of(item: Item, index: u32) -> Row {
 #if HAS_MASK
     row.mask = mask_row(at);
 #endif
+#if HAS_DROPOUT
+    row.dropout = dropout_row(at);
+#endif
     return row;
 }
 
-fn four_rows(item: Item, first: u32, step: u32) -> array<Row, 4> {
+fn four_rows(item: Item, held: vec4<u32>) -> array<Row, 4> {
     return array(
-        row_of(item, first), row_of(item, first + step),
-        row_of(item, first + 2u * step), row_of(item, first + 3u * step),
+        row_of(item, held_at(item, held.x)), row_of(item, held_at(item, held.y)),
+        row_of(item, held_at(item, held.z)), row_of(item, held_at(item, held.w)),
     );
 }
 
 // Where this is false, the dot products go to the softmax as they are.
 fn needs_adjusting(item: Item, tile: Tile) -> bool {
-    let is_open = tile.start >= item.open_start && tile.start + KEYS <= min(item.open_end, tile.end);
+    let is_open = tile.start >= item.open_start && tile.start + STREAMED <= min(item.open_end, tile.end);
     return SCALES_FIRST || tile.is_masked || !is_open;
 }
 
-// Four scores, each with its row and its key in the tile. A hidden one becomes -inf.
+// Four scores, each with its row and its place in a tile of keys. A hidden one becomes -inf.
 fn adjust(item: Item, tile: Tile, rows: array<Row, 4>, keys: vec4<u32>, dots: vec4<f32>) -> vec4<f32> {
     var scores = dots;
     for (var i = 0u; i < 4; i++) { // unroll
@@ -105,7 +97,7 @@ fn adjust(item: Item, tile: Tile, rows: array<Row, 4>, keys: vec4<u32>, dots: ve
         scores[i] *= rows[i].scale;
 #endif
 #if HAS_SCORE
-        let at = coordinates(item, Query(), key_in(tile, keys[i]));
+        let at = coordinates(item, Query(), streamed_at(tile, keys[i]));
         scores[i] = score_at(scores[i], rows[i].score, score_key(at));
 #endif
         let key = i32(tile.start + keys[i]);
@@ -115,10 +107,22 @@ fn adjust(item: Item, tile: Tile, rows: array<Row, 4>, keys: vec4<u32>, dots: ve
 #if HAS_MASK
     if tile.is_masked {
         for (var i = 0u; i < 4; i++) { // unroll
-            let at = coordinates(item, Query(), key_in(tile, keys[i]));
+            let at = coordinates(item, Query(), streamed_at(tile, keys[i]));
             scores[i] = select(call.hidden, scores[i], mask_at(0.0, rows[i].mask, mask_key(at)));
         }
     }
 #endif
     return scores;
 }
+
+#if HAS_DROPOUT
+// For four scores as in `adjust`, 1 where dropout keeps the weight and 0 elsewhere.
+fn survivors(item: Item, tile: Tile, rows: array<Row, 4>, keys: vec4<u32>) -> vec4<f32> {
+    var kept: vec4<f32>;
+    for (var i = 0u; i < 4; i++) { // unroll
+        let at = coordinates(item, Query(), tile.start + keys[i]);
+        kept[i] = f32(dropout_at(0.0, rows[i].dropout, dropout_key(at)));
+    }
+    return kept;
+}
+#endif

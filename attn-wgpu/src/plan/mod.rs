@@ -1,198 +1,322 @@
-//! Schedules a problem for a shape, within the device's limits.
+//! Schedules the passes of a problem within the device's limits.
 
-mod dispatches;
-mod launch;
-mod windows;
+mod backward;
+mod forward;
+mod records;
+mod work;
 
-use attn_api::backend::{Prepared, Problem};
+use attn_api::backend::{Problem, Sequence};
+use attn_api::ir::{Coord, Op};
 use attn_api::limits::MAX_SPLITS;
 use attn_api::{Choice, Error, Hints, Result};
-use attn_sparse::schedule::{Schedule, Splitting, Tiling};
+use attn_sparse::schedule::{KeySchedule, Schedule, Splitting, Tiling};
 
-use crate::capabilities::Capabilities;
 use crate::context::saturate;
-use crate::shape::{Loop, Shape};
-use crate::source::FIXED_BINDINGS;
-use crate::{WgpuBackend, unsupported, unusable_hint};
-use dispatches::{Bounds, Dispatch, Record};
-use launch::Launch;
-use windows::Addressed;
+use crate::launch::{Addressed, Fit, Job, Launch, Places, Role, Source, Step};
+use crate::shape::{Gives, Loop, Shape};
+use crate::source::{self, Reading};
+use crate::{WgpuBackend, unusable_hint};
+pub(crate) use backward::backward;
+pub(crate) use forward::forward;
+use records::{ItemRecord, Listing, Turns};
+use work::Work;
 
 /// The cache that the keys and values of the heads running together should fit.
 const CACHE_BYTES: usize = 16 << 20;
-/// The fewest keys that repay a part's start and its merge.
-const MIN_PART_KEYS: usize = 256;
+/// The fewest streamed positions that repay a part's start and its merge.
+const MIN_PART_LENGTH: usize = 256;
 /// Partial results past this many bytes are merged in batches, even where a buffer holds more.
-const WORKSPACE_BYTES: u64 = 256 << 20;
+const PARTIAL_BYTES: u64 = 256 << 20;
 
-// Places among the bound tensors, which follow the order of the bindings.
-const KEYS: usize = 1;
-const VALUES: usize = 2;
-const OUT: usize = 3;
-const PARTIALS: usize = 5;
-
-/// A schedule that the device can bind and dispatch.
-struct Fitted {
-    schedule: Schedule,
-    /// Q, K, V, the output, the LSE, the partial results, and the expressions' bound tensors.
-    tensors: Vec<Option<Addressed>>,
-    records: Vec<Record>,
-    dispatches: Vec<Dispatch>,
+struct Planner<'a> {
+    job: Job<'a>,
+    problem: &'a Problem,
+    hints: &'a Hints,
+    /// Which of the expressions' tensors have a binding of their own, and those tensors.
+    is_bound: Vec<bool>,
+    loaded: Vec<Addressed>,
 }
 
-pub(crate) fn prepare(
-    backend: &WgpuBackend,
-    problem: &Problem,
-    shape: &Shape,
-    hints: &Hints,
-) -> Result<Prepared> {
-    let is_bound = bound_tensors(&backend.context.capabilities, problem);
-    let fitted = fit(backend, problem, shape, hints, &is_bound)?;
-    let workspace = fitted.tensors[PARTIALS].as_ref().map_or(0, |slots| slots.whole().bytes());
-    let tiling = fitted.schedule.tiling();
-    let choice = Choice::new(shape.family, shape.reason())
-        .with_tile(tiling.rows(), tiling.keys())
-        .with_splits(hints.splits().unwrap_or(fitted.schedule.most_parts()))
-        .with_shared_memory(shape.shared_memory);
-    let launch = Launch::new(&backend.context, problem, shape, fitted, is_bound)?;
-    Ok(Prepared::new(problem, choice, launch).with_workspace(saturate(workspace)))
+/// How the work of one kernel is cut up.
+#[derive(Clone, Copy)]
+struct Pass {
+    holds_keys: bool,
+    held: usize,
+    streamed: usize,
+    folds: bool,
+    splitting: Splitting,
+    /// The most pages of the pool that one part may span.
+    pages: Option<usize>,
+    most_parts: usize,
 }
 
-/// Which of the expressions' tensors get one of the bindings that are left: the largest. Each run
-/// copies the others into the table, on the device.
-fn bound_tensors(device: &Capabilities, problem: &Problem) -> Vec<bool> {
-    let spare = device.limits.max_storage_buffers_per_shader_stage - (FIXED_BINDINGS - 1);
-    let sizes = problem.tensors().iter().map(|tensor| Addressed::lookup(tensor).whole().bytes());
-    let ranked: Vec<(u64, usize)> = sizes.zip(0..).collect();
-    let larger = |own| ranked.iter().filter(|&other| other > own).count();
-    ranked.iter().map(|own| larger(own) < spare as usize).collect()
-}
+impl<'a> Planner<'a> {
+    /// The kernels use up to `bindings` storage buffers themselves. The rest go to the largest of the
+    /// expressions' tensors, and each run copies the others into the table, on the device.
+    fn new(
+        backend: &'a WgpuBackend,
+        problem: &'a Problem,
+        hints: &'a Hints,
+        bindings: usize,
+    ) -> Result<Self> {
+        let mut job = Job::new(backend);
+        job.list(problem.pages().map_or(&[], |tables| tables.ids()))?;
+        let spare = storage_bindings(backend) - bindings;
+        let mut loaded = Vec::from_iter((0..problem.tensors().len()).map(|n| loaded(problem, n)));
+        let ranked = Vec::from_iter(loaded.iter().map(|tensor| tensor.whole().bytes()).zip(0..));
+        let larger = |own: &(u64, usize)| ranked.iter().filter(|&other| other > own).count();
+        let is_bound = Vec::from_iter(ranked.iter().map(|own| larger(own) < spare));
+        loaded.retain(|tensor| matches!(tensor.source, Source::Loaded(n) if is_bound[n]));
 
-/// Starts from the fastest schedule. While some item spans more of a tensor than a binding holds,
-/// it splits the keys further, unfolds the heads, and at last leaves part of each tile unused.
-fn fit(
-    backend: &WgpuBackend,
-    problem: &Problem,
-    shape: &Shape,
-    hints: &Hints,
-    is_bound: &[bool],
-) -> Result<Fitted> {
-    let device = &backend.context.capabilities;
-    let bounds = bounds(backend, problem, shape);
-    // No schedule helps these, and the last ones that would be tried have millions of items.
-    let is_too_wide = |tensor: &Addressed| tensor.widest_load() > bounds.window_bytes;
-    if let Some(tensor) = loaded(problem, is_bound).find(is_too_wide)
-        && !problem.q().shape().contains(&0)
-    {
-        return Err(unbindable(tensor.name, device));
+        // No schedule helps these, and the last ones that would be tried have millions of items.
+        let is_too_wide = |tensor: &&Addressed| widest_load(tensor) > job.device().window_bytes();
+        match loaded.iter().find(is_too_wide) {
+            Some(tensor) if !problem.q().shape().contains(&0) => Err(job.unbindable(tensor)),
+            _ => Ok(Self { job, problem, hints, is_bound, loaded }),
+        }
     }
-    let (mut rows, mut keys) = (shape.rows, shape.keys);
-    let mut folds = Tiling::fitted(rows, keys, problem, hints).folded_heads() > 1;
-    let mut splitting = balanced(device, shape).following(hints);
-    loop {
+
+    fn reading(&self) -> Reading<'_> {
+        Reading { problem: self.problem, is_bound: &self.is_bound }
+    }
+
+    /// Q, K and V.
+    fn inputs(&self) -> [Addressed; 3] {
+        let problem = self.problem;
+        let roles =
+            [(problem.q(), Role::Queries), (problem.k(), Role::Keys), (problem.v(), Role::Keys)];
+        std::array::from_fn(|n| Addressed::new(Source::Input(n), roles[n].0, roles[n].1.clone()))
+    }
+
+    /// Adds Q, K, V and the expressions' tensors to those that a step may bind.
+    fn step(&self, variant: source::Variant, tensors: &[(&str, Option<Addressed>)]) -> Step {
+        let inputs = ["q", "k", "v"].into_iter().zip(self.inputs().map(Some));
+        let loads = variant.bound_loads();
+        let mut step = Step::new(variant, &Vec::from_iter(inputs.chain(tensors.iter().cloned())));
+        step.bound.extend(self.loaded[..loads].iter().cloned().map(Some));
+        step
+    }
+
+    /// The fastest way to cut up a main loop's work.
+    fn pass(&self, shape: &Shape) -> Pass {
+        let Shape { held, streamed, .. } = *shape;
+        let holds_keys = shape.gives.holds_keys();
+        // A core holds only one or two workgroups that take this much of its memory.
+        let crowding = if shape.shared_memory > 32 << 10 { 4 } else { 1 };
+        let items = self.job.device().busy_workgroups() / crowding;
+        let splitting =
+            Splitting::Balanced { items, min_tiles: MIN_PART_LENGTH.div_ceil(streamed) };
+        let rows = if holds_keys { streamed } else { held };
+        let folds = Tiling::fitted(rows, 1, self.problem, self.hints).folded_heads() > 1;
+        let splitting = splitting.following(self.hints);
+        Pass { holds_keys, held, streamed, folds, splitting, pages: None, most_parts: 1 }
+    }
+
+    /// Calls `add` with the work of the `wanted` sequences, and gives the pass as it came to fit.
+    /// While some item spans more of a tensor than a binding holds, it unfolds the heads, splits
+    /// further, and at last leaves part of each tile unused.
+    fn fit(
+        &mut self,
+        mut pass: Pass,
+        wanted: impl Fn(&Sequence) -> bool,
+        mut add: impl FnMut(&mut Self, Work) -> Result<Fit>,
+    ) -> Result<Pass> {
+        loop {
+            let work = self.work(pass, &wanted)?;
+            pass.most_parts = work.most_parts();
+            let is_divisible = work.items.iter().any(|item| item.length > pass.streamed);
+            match add(self, work)? {
+                Ok(()) => return Ok(pass),
+                Err(tensor) => pass = self.narrowed(pass, &tensor, is_divisible)?,
+            }
+        }
+    }
+
+    fn work(&self, pass: Pass, wanted: impl Fn(&Sequence) -> bool) -> Result<Work> {
+        let problem = self.problem;
+        let (rows, keys) =
+            if pass.holds_keys { (pass.streamed, pass.held) } else { (pass.held, pass.streamed) };
         let tiling =
-            if folds { Tiling::folded(rows, keys, problem) } else { Tiling::new(rows, keys) };
-        let mut schedule = Schedule::new(&problem.with_blocks_kept(), tiling, splitting)?;
-        let tensors = addressed(problem, &schedule, is_bound, bounds);
-        let is_large = |tensor: &Addressed| tensor.whole().bytes() > bounds.window_bytes;
+            if pass.folds { Tiling::folded(rows, keys, problem) } else { Tiling::new(rows, keys) };
         // Sorting by length would scatter neighbouring items over a large tensor's windows.
-        if !tensors.iter().flatten().any(is_large) {
+        let may_sort = !self.inputs().iter().chain(&self.loaded).any(|t| self.job.is_large(t));
+        if pass.holds_keys {
+            let mut work =
+                Work::of_keys(problem, &KeySchedule::new(problem, tiling)?, pass.splitting)?;
+            if may_sort {
+                work.balance(self.job.device().busy_workgroups());
+            }
+            return Ok(work);
+        }
+        let mut schedule =
+            Schedule::of_sequences(&problem.with_blocks_kept(), tiling, pass.splitting, wanted)?;
+        if may_sort {
             schedule.balance(problem, CACHE_BYTES, 1);
         }
-        let slots = tensors[PARTIALS].as_ref().map_or(0, |slots| slots.shape[0]);
-        let by_part = tensors[KEYS..=VALUES].iter().flatten().any(is_large);
-        let records = dispatches::records(&schedule, slots, by_part)?;
-        let index = match dispatches::cut(problem, &schedule, &records, &tensors, bounds) {
-            Ok(dispatches) => return Ok(Fitted { schedule, tensors, records, dispatches }),
-            Err(index) => index,
-        };
+        let mut work = Work::of_rows(problem, &schedule)?;
+        if let Some((tables, pages)) = problem.pages().zip(pass.pages) {
+            work.split_by_pages(tables, pages);
+        }
+        Ok(work)
+    }
 
-        let name = tensors[index].as_ref().map_or("", |tensor| tensor.name);
-        let limit = device.binding_bytes();
-        let (by_keys, by_rows) = (matches!(index, KEYS | VALUES), !matches!(index, KEYS | VALUES));
-        let parts = schedule.most_parts();
-        let can_split = parts < MAX_SPLITS && schedule.items().iter().any(|item| item.tiles() > 1);
-        if by_rows && folds && problem.group_size() > 1 {
-            folds = false;
-        } else if by_rows && rows > 1 {
-            rows /= 2;
-        } else if (by_keys || index > PARTIALS) && can_split && hints.splits().is_none() {
-            splitting = Splitting::Always(2 * parts);
-        } else if (by_keys || index > PARTIALS) && can_split {
-            let reason = format!(
-                "with {parts} splits, a part of `{name}` is over the {limit} bytes of a binding"
-            );
-            return Err(unusable_hint(reason));
-        } else if by_keys && keys > 1 {
-            keys /= 2;
+    /// The next way to try, after one item has needed too much of `tensor`.
+    fn narrowed(&self, pass: Pass, tensor: &Addressed, is_divisible: bool) -> Result<Pass> {
+        if self.hints.is_batch_invariant() {
+            return Err(self.over_a_binding("with batch invariance", tensor));
+        }
+        let is_loaded = matches!(tensor.role, Role::Loads(_));
+        let is_streamed =
+            tensor.role != Role::Partials && (tensor.role == Role::Keys) != pass.holds_keys;
+        let is_paged = tensor.role == Role::Keys && self.problem.pages().is_some();
+        if tensor.role != Role::Keys
+            && pass.folds
+            && !(pass.holds_keys && tensor.role == Role::Partials)
+        {
+            return Ok(Pass { folds: false, ..pass });
+        }
+        if !is_streamed && pass.held > 1 {
+            return Ok(Pass { held: pass.held / 2, ..pass });
+        }
+
+        let parts = match pass.splitting {
+            Splitting::Always(parts) => parts,
+            _ => pass.most_parts,
+        };
+        let can_split = match is_paged {
+            true => pass.pages != Some(1),
+            false => is_divisible && parts < MAX_SPLITS && pass.pages.is_none(),
+        };
+        if (is_streamed || is_loaded) && can_split {
+            if self.hints.splits().is_some() {
+                return Err(self.over_a_binding(&format!("with {parts} splits"), tensor));
+            } else if !is_paged {
+                return Ok(Pass { splitting: Splitting::Always(2 * parts), ..pass });
+            }
+            let page_bytes = tensor.strides[0].unsigned_abs().max(1);
+            let most = saturate(self.job.device().window_bytes() / page_bytes).max(1);
+            let pages = Some(pass.pages.map_or(most, |pages| most.min(pages / 2)));
+            return Ok(Pass { splitting: Splitting::Always(1), pages, ..pass });
+        }
+        if is_streamed && !is_paged && pass.streamed > 1 {
+            Ok(Pass { streamed: pass.streamed / 2, ..pass })
+        } else if is_loaded && pass.held > 1 {
+            Ok(Pass { held: pass.held / 2, ..pass })
         } else {
-            return Err(unbindable(name, device));
+            Err(self.job.unbindable(tensor))
         }
     }
-}
 
-fn unbindable(name: &str, device: &Capabilities) -> Error {
-    let limit = device.binding_bytes();
-    unsupported(format!(
-        "a tensor `{name}` whose every tile spans over the {limit} bytes of a binding"
-    ))
-}
+    fn over_a_binding(&self, demand: &str, tensor: &Addressed) -> Error {
+        let (name, limit) = (tensor.name, self.job.device().binding_bytes());
+        unusable_hint(format!(
+            "{demand}, a part of `{name}` is over the {limit} bytes of a binding"
+        ))
+    }
 
-fn balanced(device: &Capabilities, shape: &Shape) -> Splitting {
-    // A core holds only one or two workgroups that take this much of its memory.
-    let crowding = if shape.shared_memory > 32 << 10 { 4 } else { 1 };
-    Splitting::Balanced {
-        items: device.busy_workgroups() / crowding,
-        min_tiles: MIN_PART_KEYS.div_ceil(shape.keys),
+    /// The slots of one batch, if each takes `slot_bytes` of a workspace that has `taken` in use.
+    fn slots(&self, work: &Work, slot_bytes: u64, taken: u64) -> usize {
+        let device = self.job.device();
+        let room = PARTIAL_BYTES
+            .min(device.window_bytes())
+            .min(device.buffer_bytes().saturating_sub(taken));
+        // A merge needs all its parts at once.
+        work.slots().min(saturate(room / slot_bytes.max(1)).max(work.most_parts()))
+    }
+
+    fn listing<'w>(&self, work: &'w Work, shape: &Shape) -> Listing<'w>
+    where
+        'a: 'w,
+    {
+        let problem = self.problem;
+        // Streaming is bound by memory, which costs about as much as this many rows would.
+        let held = if shape.main_loop == Loop::Decode { 32 } else { shape.held };
+        let operations: usize = source::programs(problem).map(|(_, p)| p.nodes().len()).sum();
+        let [first, second] = shape.gives.sums().map(usize::from);
+        let (dots, sums) = match shape.gives {
+            Gives::Output | Gives::Values => (problem.head_size(), problem.value_size()),
+            _ => (
+                problem.head_size() + problem.value_size(),
+                first * problem.head_size() + second * problem.value_size(),
+            ),
+        };
+        let speed = if shape.main_loop == (Loop::Cooperative { is_half: true }) { 4 } else { 1 };
+        // An atomic addition takes about as long as this many multiplications.
+        let atomics = if shape.gives == Gives::Tensor { 1024 } else { 0 };
+        let score_flops = 2 * (shape.slices * (dots + operations) + sums) / speed + atomics;
+        Listing { problem, work, position_flops: (held * score_flops.max(1)) as u64 }
+    }
+
+    fn records<'w>(
+        &self,
+        listing: &'w Listing<'w>,
+        turns: &Turns,
+        slots: usize,
+    ) -> Result<Vec<ItemRecord<'w>>> {
+        let [q, k, v] = self.inputs().map(|tensor| self.job.is_large(&tensor));
+        listing.records(turns, slots, if listing.work.holds_keys { q } else { k || v })
+    }
+
+    fn add(
+        &mut self,
+        mut steps: Vec<Step>,
+        work: &Work,
+        records: Vec<ItemRecord<'_>>,
+    ) -> Result<Fit> {
+        steps.iter_mut().for_each(|step| step.folded_heads = work.folded_heads);
+        self.job.add(steps, records, &work.run_words())
+    }
+
+    /// The choice names the first of the main loops, which holds rows.
+    fn choice(&self, loops: &[(Shape, Pass)]) -> Choice {
+        let (shape, pass) = &loops[0];
+        let parts = loops.iter().map(|(_, pass)| pass.most_parts).max().unwrap_or(1);
+        Choice::new(shape.family, shape.reason())
+            .with_tile(pass.held, pass.streamed)
+            .with_splits(self.hints.splits().unwrap_or(parts))
+            .with_shared_memory(
+                loops.iter().map(|(shape, _)| shape.shared_memory).max().unwrap_or(0),
+            )
+    }
+
+    /// The launch, and the bytes of workspace that it needs.
+    fn finish(mut self) -> Result<(Launch, usize)> {
+        let places = Places::new(&mut self.job, self.problem, &self.is_bound)?;
+        let workspace = saturate(self.job.workspace_bytes());
+        Ok((Launch::new(self.job, places)?, workspace))
     }
 }
 
-fn bounds(backend: &WgpuBackend, problem: &Problem, shape: &Shape) -> Bounds {
-    let device = &backend.context.capabilities;
-    let slices = problem.value_size().div_ceil(shape.slice);
-    // Streaming is bound by memory, which costs about as much as this many rows would.
-    let rows = if shape.main_loop == Loop::Decode { 32 } else { shape.rows };
-    let operations: usize = crate::source::programs(problem).map(|(_, p)| p.nodes().len()).sum();
-    let score_flops = slices * 2 * (problem.head_size() + shape.slice + operations);
-    let speed = if shape.main_loop == (Loop::Cooperative { is_half: true }) { 4 } else { 1 };
-    let alignment = device.limits.min_storage_buffer_offset_alignment;
-    Bounds {
-        // Room to align both ends.
-        window_bytes: device.binding_bytes().saturating_sub(u64::from(alignment) + 32),
-        buffer_bytes: device.buffer_bytes(),
-        workgroups: device.limits.max_compute_workgroups_per_dimension as usize,
-        submit_tiles: backend.submit_flops.saturating_mul(speed)
-            / (rows * shape.keys * score_flops) as u64,
+fn storage_bindings(backend: &WgpuBackend) -> usize {
+    backend.context.capabilities.limits.max_storage_buffers_per_shader_stage as usize
+}
+
+/// The tensor at `index` among those that the expressions read.
+fn loaded(problem: &Problem, index: usize) -> Addressed {
+    let loads = source::programs(problem).flat_map(|(_, program)| {
+        program.nodes().iter().filter_map(move |node| match node.op() {
+            Op::Load { tensor, index: axes } if tensor == index => {
+                Some(axes.map(|axis| coordinate(program.nodes()[axis.index()].op())))
+            }
+            _ => None,
+        })
+    });
+    Addressed::new(Source::Loaded(index), &problem.tensors()[index], Role::Loads(loads.collect()))
+}
+
+fn coordinate(op: Op) -> Option<Coord> {
+    match op {
+        Op::Coord(coord) => Some(coord),
+        _ => None,
     }
 }
 
-fn addressed(
-    problem: &Problem,
-    schedule: &Schedule,
-    is_bound: &[bool],
-    bounds: Bounds,
-) -> Vec<Option<Addressed>> {
-    let tiling = schedule.tiling();
-    let rows = tiling.rows().min(problem.longest_query() * tiling.folded_heads());
-    let partials = |slots| Addressed::partials(slots, rows, problem.value_size());
-    let room = WORKSPACE_BYTES.min(bounds.window_bytes).min(bounds.buffer_bytes);
-    let batch = saturate(room / partials(1).whole().bytes().max(1));
-    // A merge needs all its parts at once.
-    let slots = schedule.partials().min(batch.max(schedule.most_parts()));
-    let mut tensors = vec![
-        Some(Addressed::queries(problem.q())),
-        Some(Addressed::keys(problem.k())),
-        Some(Addressed::keys(problem.v())),
-        Some(Addressed::results(problem.out())),
-        problem.lse().map(Addressed::results),
-        (slots > 0).then(|| partials(slots)),
-    ];
-    tensors.extend(loaded(problem, is_bound).map(Some));
-    tensors
-}
-
-/// The expressions' bound tensors.
-fn loaded(problem: &Problem, is_bound: &[bool]) -> impl Iterator<Item = Addressed> {
-    let bound = (0..is_bound.len()).filter(|&index| is_bound[index]);
-    bound.map(|index| Addressed::loaded(problem, index))
+/// The most bytes that one load may reach for a single score, which no tiling can lessen.
+fn widest_load(tensor: &Addressed) -> u64 {
+    let Role::Loads(loads) = &tensor.role else { return 0 };
+    let indices = |coord| match coord {
+        Some(Coord::Batch | Coord::Head | Coord::KvHead | Coord::Row | Coord::Kv) => 0..1,
+        _ => 0..usize::MAX,
+    };
+    loads.iter().map(|axes| tensor.span(axes.map(indices)).bytes()).max().unwrap_or(0)
 }

@@ -1,5 +1,6 @@
 //! Picks a kernel family, and the sizes that its loop is compiled with.
 
+pub(crate) mod backward;
 pub(crate) mod cooperative;
 pub(crate) mod teams;
 
@@ -20,20 +21,52 @@ pub(crate) enum Loop {
     Decode,
 }
 
+/// What a main loop works out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Gives {
+    /// The forward pass's. All the others are gradients.
+    Output,
+    Queries,
+    KeysAndValues,
+    Keys,
+    Values,
+    /// Of one tensor that the score change reads.
+    Tensor,
+}
+
+impl Gives {
+    /// Whether it holds keys and streams rows past them, and not the reverse.
+    pub(crate) fn holds_keys(self) -> bool {
+        matches!(self, Self::KeysAndValues | Self::Keys | Self::Values)
+    }
+
+    /// Whether it has weighted sums with `D` features, and whether with `Dv`.
+    pub(crate) fn sums(self) -> [bool; 2] {
+        match self {
+            Self::Queries | Self::Keys => [true, false],
+            Self::Output | Self::Values => [false, true],
+            Self::KeysAndValues => [true, true],
+            Self::Tensor => [false, false],
+        }
+    }
+}
+
 /// A main loop with all its sizes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Shape {
     pub(crate) family: &'static str,
     pub(crate) main_loop: Loop,
-    pub(crate) rows: usize,
-    pub(crate) keys: usize,
+    pub(crate) gives: Gives,
+    /// The positions that a workgroup holds, and those that it streams in one step.
+    pub(crate) held: usize,
+    pub(crate) streamed: usize,
     pub(crate) threads: usize,
     /// The features in one load.
     pub(crate) piece: usize,
-    /// The loop reads the features of Q and K in multiples of this.
-    pub(crate) feature_step: usize,
-    /// The output features of one workgroup. Each further slice computes the scores again.
-    pub(crate) slice: usize,
+    /// Whether no load reaches past a tensor's last feature.
+    pub(crate) reads_whole_pieces: bool,
+    /// The workgroups that share an item's features. Each of them computes the scores again.
+    pub(crate) slices: usize,
     pub(crate) shared_memory: usize,
     /// Whether to write the least code, and not the fastest. A software driver spends seconds
     /// compiling a GPU's kernel, and the time grows with each memory access in it.
@@ -44,6 +77,12 @@ pub(crate) struct Shape {
 }
 
 impl Shape {
+    /// Whether dK and dV fit in its registers together, beside the keys and values if it keeps those.
+    pub(crate) fn fuses_well(&self, problem: &Problem) -> bool {
+        let size = problem.head_size().max(problem.value_size());
+        self.main_loop == Loop::Tiled || self.is_compact || size <= 96
+    }
+
     pub(crate) fn reason(&self) -> &'static str {
         match self.main_loop {
             Loop::Cooperative { is_half: true } => "products on f16 cooperative matrices",
@@ -60,18 +99,39 @@ pub(crate) struct Demand {
     pub(crate) dtype: DType,
     pub(crate) head_size: usize,
     pub(crate) value_size: usize,
-    /// The most query rows that share one key and value head of one sequence.
-    pub(crate) rows: usize,
+    pub(crate) is_quantised: bool,
+    pub(crate) gives: Gives,
+    /// The most positions that one item could hold: for rows, all that share a key and value head.
+    pub(crate) held: usize,
 }
 
 impl Demand {
-    pub(crate) fn of(problem: &Problem) -> Self {
+    pub(crate) fn of(problem: &Problem, gives: Gives) -> Self {
+        let rows = problem.longest_query() * problem.group_size();
         Self {
             dtype: problem.dtype(),
             head_size: problem.head_size(),
             value_size: problem.value_size(),
-            rows: problem.longest_query() * problem.group_size(),
+            is_quantised: problem.kv_scales().is_some(),
+            gives,
+            held: if gives.holds_keys() { problem.longest_keys() } else { rows },
         }
+    }
+
+    /// Whether the keys are too wide for a tile of matrices to hold many, as those of MLA are.
+    fn is_latent(self) -> bool {
+        self.head_size > 512
+    }
+
+    /// The features of each weighted sum.
+    pub(crate) fn summed_sizes(self) -> impl Iterator<Item = usize> {
+        let sizes = [self.head_size, self.value_size].into_iter().zip(self.gives.sums());
+        sizes.filter_map(|(size, is_summed)| is_summed.then_some(size))
+    }
+
+    /// The workgroups that it takes, if each has `slice` features of every sum.
+    fn slices(self, slice: usize) -> usize {
+        self.summed_sizes().max().unwrap_or(1).div_ceil(slice)
     }
 
     /// The features in the widest load, which is of 16 bytes or two quads.
@@ -91,10 +151,15 @@ pub(crate) fn candidates(device: &Capabilities, demand: Demand) -> Vec<Shape> {
     let widths = device.subgroup_widths.as_ref();
     let by_subgroups = widths.map(|widths| teams::shapes(device, demand, Some(*widths.start())));
     // With more than four rows, streaming is bound by arithmetic, and matrices overtake it.
-    let streams_best = |shape: &Shape| shape.main_loop == Loop::Decode && demand.rows <= 4;
+    let streams_best =
+        |shape: &Shape| shape.main_loop == Loop::Decode && (demand.held <= 4 || demand.is_latent());
     let (decode, others): (Vec<_>, Vec<_>) =
         by_subgroups.into_iter().flatten().partition(streams_best);
-    let mut shapes = [decode, cooperative::shapes(device, demand), others].concat();
+    let on_matrices = match demand.gives {
+        Gives::Output => cooperative::shapes(device, demand),
+        _ => backward::shapes(device, demand),
+    };
+    let mut shapes = [decode, on_matrices, others].concat();
     shapes.extend(teams::shapes(device, demand, None));
 
     let limits = &device.limits;
@@ -108,8 +173,8 @@ pub(crate) fn candidates(device: &Capabilities, demand: Demand) -> Vec<Shape> {
     shapes
 }
 
-pub(crate) fn choose(device: &Capabilities, problem: &Problem, hints: &Hints) -> Result<Shape> {
-    let mut shapes = candidates(device, Demand::of(problem));
+pub(crate) fn choose(device: &Capabilities, demand: Demand, hints: &Hints) -> Result<Shape> {
+    let mut shapes = candidates(device, demand);
     if shapes.is_empty() {
         return Err(unsupported("this device's limits on a workgroup, which no kernel fits"));
     }
@@ -122,7 +187,7 @@ pub(crate) fn choose(device: &Capabilities, problem: &Problem, hints: &Hints) ->
                 "this device has no family `{family}`, only {listed}"
             )));
         } else if shapes.is_empty() {
-            let (dtype, size) = (problem.dtype(), problem.head_size());
+            let (dtype, size) = (demand.dtype, demand.head_size);
             let reason = format!(
                 "on this device, `{family}` has no kernel for {dtype} with heads of {size}"
             );
@@ -138,11 +203,13 @@ pub(crate) fn choose(device: &Capabilities, problem: &Problem, hints: &Hints) ->
             return Err(unusable_hint(reason));
         }
     }
-    let Some((rows, keys)) = hints.tile() else { return Ok(shapes.swap_remove(0)) };
-    let chosen = shapes.iter().find(|shape| (shape.rows, shape.keys) == (rows, keys));
+    // In the backward pass, the hint is for the kernel of dQ.
+    let tile = hints.tile().filter(|_| matches!(demand.gives, Gives::Output | Gives::Queries));
+    let Some((rows, keys)) = tile else { return Ok(shapes.swap_remove(0)) };
+    let chosen = shapes.iter().find(|shape| (shape.held, shape.streamed) == (rows, keys));
     chosen.cloned().ok_or_else(|| {
         let tiles: std::collections::BTreeSet<_> =
-            shapes.iter().map(|s| (s.rows, s.keys)).collect();
+            shapes.iter().map(|s| (s.held, s.streamed)).collect();
         unusable_hint(format!("there is no tile of {rows} x {keys} here, only {tiles:?}"))
     })
 }

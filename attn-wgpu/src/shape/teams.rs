@@ -1,6 +1,6 @@
-//! Sizes for `tiled.wgsl` and `decode.wgsl`, whose heads explain the names.
+//! Sizes for `tiles.wgsl` and `decode.wgsl`, whose heads explain the names.
 
-use super::{CORE, Demand, Loop, SUBGROUP, Shape};
+use super::{CORE, Demand, Gives, Loop, SUBGROUP, Shape};
 use crate::capabilities::Capabilities;
 
 /// The most rows that are still faster streamed than tiled.
@@ -17,8 +17,8 @@ pub(crate) struct Teams {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tiled {
-    pub(crate) row_quads: usize,
-    pub(crate) member_keys: usize,
+    pub(crate) held_quads: usize,
+    pub(crate) member_columns: usize,
     pub(crate) member_quads: usize,
     pub(crate) chunk_quads: usize,
     pub(crate) chunk_columns: usize,
@@ -26,10 +26,11 @@ pub(crate) struct Tiled {
 
 pub(super) fn shapes(device: &Capabilities, demand: Demand, width: Option<usize>) -> Vec<Shape> {
     let mut shapes = Vec::new();
-    if demand.rows <= DECODE_ROWS {
+    let most_rows = if demand.is_latent() { 4 * DECODE_ROWS } else { DECODE_ROWS };
+    if demand.gives == Gives::Output && demand.held <= most_rows {
         let size = demand.head_size.max(demand.value_size);
         let members = size.div_ceil(8).next_power_of_two().clamp(8, 32);
-        let row_quads = demand.rows.div_ceil(4).max(1);
+        let row_quads = if demand.is_latent() { 1 } else { demand.held.div_ceil(4).max(1) };
         // With no shuffles, more keys share the barriers of a reduction.
         let team_keys = if width.is_none() && row_quads == 1 && size <= 256 { 4 } else { 2 };
         shapes.push(match device.is_software() {
@@ -41,73 +42,86 @@ pub(super) fn shapes(device: &Capabilities, demand: Demand, width: Option<usize>
     }
 
     // Four rows a thread measured faster than eight, which leave room for too few threads.
-    let tile =
-        Tiled { row_quads: 1, member_keys: 8, member_quads: 2, chunk_quads: 4, chunk_columns: 1 };
+    let tile = Tiled {
+        held_quads: 1,
+        member_columns: 8,
+        member_quads: 2,
+        chunk_quads: 4,
+        chunk_columns: 1,
+    };
     let wide = Teams { count: 8, members: 16, width };
-    let narrow = Teams { count: 16, members: 8, width }.tiled(Tiled { chunk_columns: 2, ..tile });
-    let least = wide.tiled(Tiled { member_keys: 2, member_quads: 1, ..tile });
-    shapes.extend(match (device.is_software(), demand.value_size <= 64 && demand.rows > 32) {
-        (true, _) => [least, narrow, wide.tiled(tile)],
-        (false, true) => [narrow, wide.tiled(tile), least],
-        (false, false) => [wide.tiled(tile), narrow, least],
+    let narrow =
+        Teams { count: 16, members: 8, width }.tiled(demand, Tiled { chunk_columns: 2, ..tile });
+    let least = wide.tiled(demand, Tiled { member_columns: 2, member_quads: 1, ..tile });
+    shapes.extend(match (device.is_software(), demand.slices(64) == 1 && demand.held > 32) {
+        (true, _) => [least, narrow, wide.tiled(demand, tile)],
+        (false, true) => [narrow, wide.tiled(demand, tile), least],
+        (false, false) => [wide.tiled(demand, tile), narrow, least],
     });
     shapes
 }
 
 impl Teams {
-    pub(crate) fn tiled(self, tile: Tiled) -> Shape {
-        let Tiled { row_quads, member_keys, member_quads, chunk_quads, chunk_columns } = tile;
+    pub(crate) fn tiled(self, demand: Demand, tile: Tiled) -> Shape {
+        let Tiled { held_quads, member_columns, member_quads, chunk_quads, chunk_columns } = tile;
         let threads = self.count * self.members;
-        let (rows, keys) = (4 * row_quads * self.count, member_keys * self.members);
-        let (chunk_keys, slice_quads) = (chunk_columns * self.members, member_quads * self.members);
-        let first_product = chunk_quads * (rows + keys + 2);
-        let second_product = chunk_keys * (slice_quads + rows / 4 + 2);
+        let (held, streamed) = (4 * held_quads * self.count, member_columns * self.members);
+        let (chunk_length, slice_quads) =
+            (chunk_columns * self.members, member_quads * self.members);
+        let for_scores = chunk_quads * (held + streamed + 2);
+        let for_sums = chunk_length * (slice_quads + held / 4 + 2);
+        let slices = demand.slices(4 * slice_quads);
+        let sizes = [demand.head_size, demand.value_size];
         let shape = Shape {
             family: CORE,
             main_loop: Loop::Tiled,
-            rows,
-            keys,
+            gives: demand.gives,
+            held,
+            streamed,
             threads,
             piece: 4,
-            feature_step: 4 * chunk_quads,
-            slice: 4 * slice_quads,
-            shared_memory: 16 * first_product.max(second_product),
+            reads_whole_pieces: sizes.iter().all(|size| size.is_multiple_of(4 * chunk_quads))
+                && demand.summed_sizes().all(|size| size == slices * 4 * slice_quads),
+            slices,
+            shared_memory: 16 * for_scores.max(for_sums),
             is_compact: false,
             sizes: vec![
-                ("ROW_QUADS", row_quads),
-                ("MEMBER_KEYS", member_keys),
+                ("HELD_QUADS", held_quads),
+                ("MEMBER_COLUMNS", member_columns),
                 ("MEMBER_QUADS", member_quads),
                 ("CHUNK_QUADS", chunk_quads),
                 ("CHUNK_COLUMNS", chunk_columns),
-                ("Q_FETCHES", (rows * chunk_quads).div_ceil(threads)),
-                ("K_FETCHES", keys * chunk_quads / threads),
-                ("V_FETCHES", chunk_keys * slice_quads / threads),
+                ("HELD_FETCHES", (held * chunk_quads).div_ceil(threads)),
+                ("STREAMED_FETCHES", streamed * chunk_quads / threads),
+                ("SLICE_FETCHES", chunk_length * slice_quads / threads),
             ],
             flags: Vec::new(),
         };
-        self.with_reductions(shape, row_quads)
+        self.with_reductions(shape, held_quads)
     }
 
     pub(crate) fn decode(self, demand: Demand, row_quads: usize, team_keys: usize) -> Shape {
         let piece = demand.widest_piece();
         let span = self.members * piece;
-        let fetches = demand.head_size.max(demand.value_size).div_ceil(span).next_power_of_two();
+        let sizes = [demand.head_size, demand.value_size];
+        let [k_fetches, v_fetches] = sizes.map(|size| size.div_ceil(span));
         let shape = Shape {
             family: CORE,
             main_loop: Loop::Decode,
-            rows: 4 * row_quads,
-            keys: team_keys * self.count,
+            gives: demand.gives,
+            held: 4 * row_quads,
+            streamed: team_keys * self.count,
             threads: self.count * self.members,
             piece,
-            feature_step: fetches * span,
-            slice: fetches * span,
-            shared_memory: 4 * self.count * fetches * span,
+            reads_whole_pieces: sizes == [k_fetches * span, v_fetches * span],
+            slices: 1,
+            shared_memory: 4 * self.count * v_fetches * span,
             is_compact: false,
             sizes: vec![
                 ("ROW_QUADS", row_quads),
                 ("TEAM_KEYS", team_keys),
-                ("K_FETCHES", fetches),
-                ("V_FETCHES", fetches),
+                ("K_FETCHES", k_fetches),
+                ("V_FETCHES", v_fetches),
             ],
             flags: Vec::new(),
         };

@@ -26,11 +26,11 @@ impl Settings {
     }
 
     pub(super) fn expand(&self, template: &str) -> String {
-        let mut conditions = Vec::new();
+        let mut conditions: Vec<bool> = Vec::new();
         let mut lines = Vec::new();
         for line in template.lines() {
             if let Some(flag) = line.strip_prefix("#if ") {
-                conditions.push(lookup(&self.flags, flag));
+                conditions.push(flag.parse().unwrap_or_else(|_| lookup(&self.flags, flag)));
             } else if line == "#else" {
                 let last = conditions.last_mut().expect("`#else` follows an `#if`");
                 *last = !*last;

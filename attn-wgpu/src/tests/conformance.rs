@@ -3,7 +3,15 @@ use attn_conformance::{Case, Suite};
 
 use super::{Outcome, check, check_each_family, is_required, open, open_as, report_skip, shared};
 
-fn conforms(family: &str) {
+/// The small suite. A backward pass compiles several kernels, so each family trains in one type.
+fn sample(trained_type: DType) -> Suite<'static> {
+    let is_kept =
+        |name: &String| !name.contains("backward/") || name.ends_with(&format!("/{trained_type}"));
+    let small = Suite::new().small();
+    small.names().into_iter().filter(is_kept).fold(small, Suite::filter)
+}
+
+fn conforms(family: &str, trained_type: DType) {
     let Some(backend) = open() else { return };
     if !backend.families().contains(&family) {
         let reason = format!("{} has no family `{family}`", backend.device());
@@ -12,25 +20,25 @@ fn conforms(family: &str) {
     }
     // A software driver takes over ten minutes to compile the whole suite's kernels.
     let is_sampled = backend.is_emulated() && std::env::var_os("ATTN_WHOLE_SUITE").is_none();
-    let suite = if is_sampled { Suite::new().small() } else { Suite::new() };
+    let suite = if is_sampled { sample(trained_type) } else { Suite::new() };
     let report = suite.family(family).run(&shared(&backend));
-    assert!(report.is_success(), "{report}");
+    assert!(report.is_success() && report.declined() == 0, "{report}");
     println!("{}{report}", if is_sampled { "small suite: " } else { "" });
 }
 
 #[test]
 fn cooperative_conforms() {
-    conforms("cooperative");
+    conforms("cooperative", DType::F16);
 }
 
 #[test]
 fn subgroup_conforms() {
-    conforms("subgroup");
+    conforms("subgroup", DType::BF16);
 }
 
 #[test]
 fn core_conforms() {
-    conforms("core");
+    conforms("core", DType::F32);
 }
 
 /// `ATTN_CASES` names a folder of case files with expected values.
@@ -78,7 +86,10 @@ fn a_driver_may_pick_any_subgroup_width_that_it_lists() -> Outcome {
     else {
         return Ok(());
     };
-    check_each_family(&backend, &steep([1, 2, 1, 40, 150, 64])?)
+    let case = steep([1, 2, 1, 40, 150, 64])?;
+    check_each_family(&backend, &case)?;
+    check(&backend, &case.random_d_out(0)?, &Hints::new())?;
+    Ok(())
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use attn_api::expr::Slot;
 use attn_api::{Attention, AttentionBackend, DType, Error, Hints, Layout, Tensors, View, ViewMut};
-use attn_conformance::Case;
+use attn_conformance::{Case, HostTensor, Shape, Suite};
 
 use super::{Outcome, check, check_each_family, open, open_with, pattern, problem, shared};
 use crate::WgpuBackend;
@@ -32,6 +32,59 @@ fn the_default_limits_leave_room_for_every_option() -> Outcome {
             .alibi(&[0.1, 0.2, 0.3, 0.4]);
         assert!(check(&backend, &case, &Hints::new())?.shared_memory() <= 16 << 10);
     }
+    Ok(())
+}
+
+#[test]
+fn the_default_limits_leave_room_for_training_and_serving() -> Outcome {
+    let Some(backend) = open_with(|device| *device = Default::default()) else { return Ok(()) };
+    let trained = Case::random([2, 2, 1, 40, 50, 64], DType::BF16, 0)?
+        .bias(pattern(DType::F32, &[2, 40, 50]))
+        .mask_tensor(pattern(DType::Bool, &[40, 50]))
+        .sinks(pattern(DType::F16, &[2]))
+        .dropout(0.2, 1)
+        .random_d_out(0)?;
+    let latent =
+        Case::random(Shape::new([2, 4, 1, 1, 90, 576]).with_value_size(512), DType::F16, 0)?
+            .bias(pattern(DType::F32, &[90]))
+            .values_in_keys()?
+            .quantised(DType::I8)?
+            .paged(16);
+    for case in [trained, latent] {
+        assert!(check(&backend, &case, &Hints::new())?.shared_memory() <= 16 << 10);
+    }
+    Ok(())
+}
+
+#[test]
+fn gradients_may_be_larger_than_a_binding() -> Outcome {
+    let Some(backend) = open_with_bindings_of(40 << 10) else { return Ok(()) };
+    // Neither one head's rows fit, nor its keys.
+    let long = Case::random([1, 2, 1, 330, 340, 64], DType::F16, 0)?.causal().random_d_out(0)?;
+    assert!(check(&backend, &long, &Hints::new())?.splits() > 1);
+    // Every LSE is large, so each row is summed again, a part at a time.
+    let wide = Case::random([1, 2, 1, 20, 700, 64], DType::F16, 1)?;
+    for shape in [[2, 20, 700], [1, 20, 700]] {
+        let values = pattern(DType::F32, &shape).to_f32().into_iter().map(|value| value - 300.0);
+        let bias = HostTensor::from_f32(DType::F32, &shape, &Vec::from_iter(values))?;
+        check(&backend, &wide.clone().bias(bias).random_d_out(0)?, &Hints::new())?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_pool_may_be_larger_than_a_binding() -> Outcome {
+    let Some(backend) = open_with_bindings_of(40 << 10) else { return Ok(()) };
+    for queries in [1, 40] {
+        let case = Case::random([2, 2, 1, queries, 400, 64], DType::F16, 0)?.causal().paged(7);
+        assert!(check(&backend, &case, &Hints::new())?.splits() > 1);
+        // Its parts follow the page ids.
+        let refusal = check(&backend, &case, &Hints::new().with_batch_invariance()).unwrap_err();
+        assert!(refusal.to_string().contains("with batch invariance"), "{refusal}");
+    }
+    let operations = Suite::new().filter("append/rope/latent").filter("copy_pages/rows");
+    let report = operations.run(&shared(&backend));
+    assert!(report.is_success() && report.passed() == 2, "{report}");
     Ok(())
 }
 
@@ -114,6 +167,19 @@ fn a_long_job_becomes_several_submits() -> Outcome {
 }
 
 #[test]
+fn a_long_backward_pass_becomes_several_submits() -> Outcome {
+    let Some(backend) = open() else { return Ok(()) };
+    let backend = backend.with_submit_budget(1_000_000);
+    let case = Case::random([2, 2, 1, 100, 200, 64], DType::F16, 0)?.random_d_out(0)?;
+    check(&backend, &case, &Hints::new())?;
+    let mut resident = case.upload(&shared(&backend))?;
+    let mut plan = resident.plan_backward(&Hints::new())?;
+    let ((), commands) = backend.context.capture(|| resident.run_backward(&mut plan))?;
+    assert!(commands.split(|command| matches!(command, Command::Yield)).count() >= 8);
+    Ok(())
+}
+
+#[test]
 fn an_oversized_buffer_is_refused() {
     let Some(backend) = open() else { return };
     assert!(matches!(backend.allocate(usize::MAX), Err(Error::LimitExceeded { .. })));
@@ -131,7 +197,7 @@ fn unusable_hints_say_what_there_is() -> Outcome {
         let message = check(&backend, &case, &hints).unwrap_err().to_string();
         assert!(message.contains(words), "{message}");
     }
-    let large = problem(&Attention::new(), DType::F32, 1, 513)?;
+    let large = problem(&Attention::new(), DType::F32, 1, 577)?;
     assert!(matches!(backend.plan(&large, &Hints::new()), Err(Error::Unsupported { .. })));
     Ok(())
 }

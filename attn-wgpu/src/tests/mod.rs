@@ -64,7 +64,7 @@ fn shared(backend: &WgpuBackend) -> Arc<dyn AttentionBackend> {
     Arc::new(backend.clone())
 }
 
-/// Runs the case, holds it to the reference, and gives the plan's choice.
+/// Runs the case, holds it to the reference, and gives the choice of its last pass.
 fn check(
     backend: &WgpuBackend,
     case: &Case,
@@ -73,6 +73,10 @@ fn check(
     let mut resident = case.upload(&shared(backend))?;
     let mut plan = resident.plan(hints)?;
     resident.run(&mut plan)?;
+    if case.has_backward() {
+        plan = resident.plan_backward(hints)?;
+        resident.run_backward(&mut plan)?;
+    }
     case.judge(&resident.outputs()?)?;
     Ok(plan.choice().clone())
 }

@@ -2,14 +2,15 @@
 
 use std::collections::HashSet;
 
-use attn_api::{Attention, DType, Layout, View};
+use attn_api::backend::{BackwardProblem, Problem};
+use attn_api::{Attention, DType, Gradients, Layout, PageTables, Tensors, View, ViewMut};
 use naga::back::{hlsl, msl};
 use naga::valid::{ValidationFlags, Validator};
 
 use super::{Outcome, problem};
 use crate::capabilities::{Capabilities, Matrices};
-use crate::shape::{self, Demand, Loop};
-use crate::source::Variant;
+use crate::shape::{self, Demand, Gives, Loop, Shape};
+use crate::source::{Reading, Variant};
 
 fn device(
     widths: std::ops::RangeInclusive<usize>,
@@ -20,34 +21,102 @@ fn device(
         description: String::new(),
         kind: wgpu::DeviceType::DiscreteGpu,
         is_metal,
-        limits: wgpu::Limits { max_compute_workgroup_storage_size: 32 << 10, ..Default::default() },
+        limits: wgpu::Limits { max_compute_workgroup_storage_size: 48 << 10, ..Default::default() },
         subgroup_widths: Some(widths),
+        has_subgroup_barriers: true,
         matrices: matrices.iter().map(|&(side, is_half)| Matrices { side, is_half }).collect(),
     }
 }
 
-/// The merge, and each family's first choice: in every type, for prefill and decode, with aligned
-/// tensors and no options, and with an odd head size and every hook.
-fn variants(device: &Capabilities) -> attn_api::Result<Vec<(Option<Loop>, Variant)>> {
-    let [bias, mask] =
-        [DType::F16, DType::I64].map(|dtype| Layout::new(dtype, &[3]).map(View::placeholder));
-    let hooked = Attention::new().softcap(5.0).alibi(&[0.5]).bias(bias?).mask_tensor(mask?);
-    let mut variants = HashSet::new();
-    for dtype in [DType::F32, DType::F16, DType::BF16, DType::F8E4M3] {
-        for queries in [1, 200] {
-            for (attention, head_size) in [(&Attention::new(), 128), (&hooked, 37)] {
-                let problem = problem(attention, dtype, queries, head_size)?;
-                variants.insert((None, Variant::merge(&problem)));
-                let mut shapes = shape::candidates(device, Demand::of(&problem));
-                let mut families = HashSet::new();
-                shapes.retain(|shape| families.insert(shape.family));
-                for shape in shapes {
-                    let variant = Variant::attention(&problem, &shape, &[true, false])?;
-                    variants.insert((Some(shape.main_loop), variant));
-                }
+/// Each family's first choice.
+fn shapes(device: &Capabilities, problem: &Problem, gives: Gives) -> Vec<Shape> {
+    let (mut shapes, mut families) =
+        (shape::candidates(device, Demand::of(problem, gives)), HashSet::new());
+    shapes.retain(|shape| families.insert(shape.family));
+    shapes
+}
+
+fn placeholder(dtype: DType, shape: &[usize]) -> attn_api::Result<View<'static>> {
+    Layout::new(dtype, shape).map(View::placeholder)
+}
+
+fn output(like: View<'_>) -> attn_api::Result<ViewMut<'static>> {
+    ViewMut::placeholder(like.layout())
+}
+
+/// Aligned tensors with no options, and an odd head size with every hook.
+fn settings() -> attn_api::Result<[(Attention<View<'static>>, usize); 2]> {
+    let (bias, mask) = (placeholder(DType::F16, &[3])?, placeholder(DType::I64, &[3])?);
+    let hooked = Attention::new().softcap(5.0).alibi(&[0.5]).bias(bias).mask_tensor(mask);
+    Ok([(Attention::new(), 128), (hooked.dropout(0.5, 1), 37)])
+}
+
+/// For prefill and decode: every type, and paged caches of both kinds of codes.
+fn forward_problems() -> attn_api::Result<Vec<Problem>> {
+    let mut problems = Vec::new();
+    for queries in [1, 200] {
+        for ((attention, size), codes) in settings()?.into_iter().zip([DType::F8E4M3, DType::I8]) {
+            for dtype in [DType::F32, DType::F16, DType::BF16, DType::F8E4M3] {
+                problems.push(problem(&attention, dtype, queries, size)?);
             }
+            let q = placeholder(DType::F16, &[1, 1, queries, size])?;
+            let (k, scales) =
+                (placeholder(codes, &[2, 1, 2, size])?, placeholder(DType::F32, &[2, 1, 2, 1])?);
+            let cached =
+                attention.paged(&PageTables::new(2, [[1, 0]], &[3])?).kv_scales(scales, scales);
+            problems.push(Problem::new(&cached, Tensors::new(q, k, k, output(q)?))?);
         }
     }
+    Ok(problems)
+}
+
+fn backward_problems() -> attn_api::Result<Vec<BackwardProblem>> {
+    let mut problems = Vec::new();
+    for ((attention, size), dtype) in settings()?.into_iter().zip([DType::F16, DType::F32]) {
+        let (x, lse) =
+            (placeholder(dtype, &[1, 1, 3, size])?, placeholder(DType::F32, &[1, 1, 3])?);
+        let mut gradients = Gradients::new([x; 3], x, lse, x, [output(x)?, output(x)?, output(x)?]);
+        if dtype == DType::F32 {
+            gradients = gradients.d_bias(output(placeholder(DType::F16, &[3])?)?);
+        }
+        problems.push(BackwardProblem::new(&attention, gradients)?);
+    }
+    Ok(problems)
+}
+
+/// Every kind of kernel, each with its main loop if it has one.
+fn variants(device: &Capabilities) -> attn_api::Result<Vec<(Option<Loop>, Variant)>> {
+    let is_bound = &[true, false];
+    let mut helpers = vec![Variant::row_terms(), Variant::sink_gradients(), Variant::totals()];
+    helpers.extend([Variant::fill(), Variant::copy(), Variant::merge_results(), Variant::append()]);
+    helpers.extend([true, false].map(Variant::add_parts));
+    let mut variants = HashSet::new();
+    for problem in &forward_problems()? {
+        helpers.push(Variant::merge_splits(problem));
+        for shape in shapes(device, problem, Gives::Output) {
+            let writes_results = problem.k().dtype() != DType::I8;
+            let variant = Variant::forward(Reading { problem, is_bound }, &shape, writes_results);
+            variants.insert((Some(shape.main_loop), variant));
+        }
+    }
+    for problem in &backward_problems()? {
+        helpers.push(Variant::resum(Reading { problem, is_bound }));
+        let loads = Vec::from_iter(problem.loads());
+        let by_keys: &[_] =
+            if loads.is_empty() { &[Gives::KeysAndValues] } else { &[Gives::Keys, Gives::Values] };
+        for shape in
+            [Gives::Queries].iter().chain(by_keys).flat_map(|&gives| shapes(device, problem, gives))
+        {
+            variants
+                .insert((Some(shape.main_loop), Variant::backward(problem, is_bound, &shape, 1)));
+        }
+        for shape in shapes(device, problem, Gives::Tensor).iter().filter(|_| !loads.is_empty()) {
+            let both = [true, false]
+                .map(|shares| Variant::tensor_gradient(problem, is_bound, shape, &loads, shares));
+            variants.extend(both.map(|variant| (Some(shape.main_loop), variant)));
+        }
+    }
+    variants.extend(helpers.into_iter().map(|variant| (None, variant)));
     Ok(variants.into_iter().collect())
 }
 
@@ -94,7 +163,7 @@ fn subgroup_and_core_translate_to_hlsl() -> Outcome {
 fn matrices_of_16_validate() -> Outcome {
     let mut variants = variants(&device(32..=64, &[(16, true)], false))?;
     variants.retain(|(main, _)| matches!(main, Some(Loop::Cooperative { .. })));
-    assert_eq!(variants.len(), 8);
+    assert_eq!(variants.len(), 14);
     variants.iter().for_each(|(_, variant)| drop(validated(variant)));
     Ok(())
 }

@@ -1,0 +1,133 @@
+//! The forward pass: a main loop for each class of sequences, and a merge for what it splits.
+
+use attn_api::backend::{Call, Prepared, Problem, Sequence};
+use attn_api::{Hints, Result};
+
+use super::records::Turns;
+use super::{Pass, Planner, storage_bindings};
+use crate::WgpuBackend;
+use crate::launch::{Addressed, Launch, Role, Source};
+use crate::shape::{self, Demand, Gives, Shape};
+use crate::source::{MERGE_QUADS, Variant};
+
+/// The table, Q, K, V, the output, the LSE and the partial results.
+const BINDINGS: usize = 7;
+/// The most rows of each class of sequences that has a kernel of its own, the longest first.
+const CLASSES: [usize; 4] = [usize::MAX, 16, 8, 4];
+
+pub(crate) fn forward(backend: &WgpuBackend, problem: &Problem, hints: &Hints) -> Result<Prepared> {
+    // Where bindings are short, two scales take those of the results, which the merge then writes.
+    let scales = if problem.kv_scales().is_some() { 2 } else { 0 };
+    let writes_results =
+        scales == 0 || BINDINGS + scales + problem.tensors().len() <= storage_bindings(backend);
+    let mut planner =
+        Planner::new(backend, problem, hints, BINDINGS + if writes_results { scales } else { 0 })?;
+
+    for (_, result, nothing) in results(problem) {
+        result
+            .map(|tensor| planner.job.fill_heads(&tensor, problem.zeroed_heads(), nothing))
+            .transpose()?;
+    }
+    let mut loops = Vec::new();
+    let whole = Demand::of(problem, Gives::Output);
+    let classes = classes(problem, hints);
+    for &(class, held) in &classes {
+        let shape = shape::choose(planner.job.device(), Demand { held, ..whole }, hints)?;
+        let wanted = |sequence: &Sequence| class_of(problem, sequence) == class;
+        let pass = planner.attend(&shape, writes_results, wanted)?;
+        loops.push((shape, pass));
+    }
+    if classes.is_empty() {
+        let shape = shape::choose(planner.job.device(), whole, hints)?;
+        let pass = planner.attend(&shape, writes_results, |_| true)?;
+        loops.push((shape, pass));
+    }
+
+    let choice = planner.choice(&loops);
+    let choice = if hints.is_batch_invariant() { choice.with_batch_invariance() } else { choice };
+    let (launch, workspace) = planner.finish()?;
+    let kernel = move |call: Call<'_>| run(&launch, call);
+    Ok(Prepared::new(problem, choice, kernel).with_workspace(workspace))
+}
+
+fn class_of(problem: &Problem, sequence: &Sequence) -> usize {
+    let rows = sequence.q_len() * problem.group_size();
+    CLASSES.into_iter().rfind(|&most| rows <= most).unwrap_or(usize::MAX)
+}
+
+/// The classes that occur, each with the rows to shape its kernel for; or none, if one kernel is
+/// to take all. A paged batch mixes prefill with decoding, and under batch invariance a sequence's
+/// kernel must follow from its own length.
+fn classes(problem: &Problem, hints: &Hints) -> Vec<(usize, usize)> {
+    let is_mixed = problem.pages().is_some() && hints.tile().is_none();
+    if !is_mixed && !hints.is_batch_invariant() {
+        return Vec::new();
+    }
+    let rows = |class: usize| {
+        let members = problem.sequences().filter(|sequence| class_of(problem, sequence) == class);
+        let longest = members.map(|sequence| sequence.q_len() * problem.group_size()).max()?;
+        Some((class, if hints.is_batch_invariant() { class } else { longest }))
+    };
+    CLASSES.into_iter().filter_map(rows).collect()
+}
+
+/// The output and the LSE, each with its binding's name and its value for an inactive head.
+fn results(problem: &Problem) -> [(&'static str, Option<Addressed>, f32); 2] {
+    let lse = problem.lse().map(|lse| Addressed::new(Source::Lse, lse, Role::FinalResults));
+    let out = Addressed::new(Source::Out, problem.out(), Role::FinalResults);
+    [("out", Some(out), 0.0), ("lse", lse, f32::NEG_INFINITY)]
+}
+
+impl Planner<'_> {
+    fn attend(
+        &mut self,
+        shape: &Shape,
+        writes_results: bool,
+        wanted: impl Fn(&Sequence) -> bool,
+    ) -> Result<Pass> {
+        let problem = self.problem;
+        let variant = Variant::forward(self.reading(), shape, writes_results);
+        let scales = |n: usize| {
+            problem.kv_scales().map(|all| Addressed::new(Source::KvScale(n), &all[n], Role::Keys))
+        };
+        self.fit(self.pass(shape), wanted, |planner, mut work| {
+            if !writes_results {
+                work.merge_all();
+            }
+            // As `output.wgsl` lays it out.
+            let (rows, quads) = (work.most_merged(), 1 + problem.value_size().div_ceil(4));
+            let partials =
+                |slots| Addressed::workspace(Role::Partials, [slots, rows, 1, quads], 4, 16);
+            let slots = planner.slots(&work, partials(1).end(), 0);
+
+            let mut tensors = Vec::from(results(problem).map(|(name, tensor, _)| (name, tensor)));
+            tensors.extend([
+                ("partials", Some(partials(slots))),
+                ("k_scales", scales(0)),
+                ("v_scales", scales(1)),
+            ]);
+            let merge_grid = [problem.value_size().div_ceil(4 * MERGE_QUADS), rows];
+            let steps = vec![
+                planner.step(variant.clone(), &tensors).with_grid([shape.slices, 1]),
+                planner.step(Variant::merge_splits(problem), &tensors).with_grid(merge_grid),
+            ];
+            let listing = planner.listing(&work, shape);
+            let records =
+                planner.records(&listing, &Turns { whole: 0, parts: 0, merges: 1..2 }, slots)?;
+            planner.add(steps, &work, records)
+        })
+    }
+}
+
+fn run(launch: &Launch, mut call: Call<'_>) -> Result<()> {
+    let mut located = launch.locate();
+    located.add_all(Source::Input, [call.q(), call.k(), call.v()])?;
+    located.add(Source::Out, call.out().as_view())?;
+    located.add(Source::Lse, call.lse().as_ref().map(|lse| lse.as_view()))?;
+    located.add(Source::Workspace, call.workspace().as_ref().map(|scratch| scratch.as_view()))?;
+    located.add(Source::Sinks, call.sinks())?;
+    located.add_all(Source::InputScale, call.input_scales().into_iter().flatten())?;
+    located.add_all(Source::KvScale, call.kv_scales().into_iter().flatten())?;
+    located.add_all(Source::Loaded, call.tensors().iter().copied())?;
+    launch.run(&located, Some(call.problem()))
+}

@@ -1,0 +1,251 @@
+//! A schedule in the terms that the kernels have: what each item holds, and what it streams.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::ops::Range;
+
+use attn_api::backend::Problem;
+use attn_api::{Error, PageTables, Result};
+use attn_sparse::schedule::{KeySchedule, RowTile, Schedule, Splitting, TileRun};
+
+/// Streamed positions. The kernel cuts the last run short at the sequence's end.
+#[derive(Clone, Debug)]
+pub(super) struct Run {
+    pub(super) positions: Range<usize>,
+    pub(super) is_masked: bool,
+}
+
+/// Folded rows of the heads from `head` on, or keys of that head's group.
+#[derive(Clone, Debug)]
+pub(super) struct Held {
+    pub(super) sequence: usize,
+    pub(super) head: usize,
+    pub(super) positions: Range<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Item {
+    pub(super) held: Held,
+    pub(super) runs: Range<usize>,
+    /// The positions in its runs.
+    pub(super) length: usize,
+    /// The parts of different tiles that have the same number stream about the same memory.
+    pub(super) part: usize,
+    pub(super) slot: Option<usize>,
+}
+
+pub(super) struct Work {
+    pub(super) holds_keys: bool,
+    pub(super) folded_heads: usize,
+    pub(super) runs: Vec<Run>,
+    pub(super) items: Vec<Item>,
+    /// The tiles that were split, each with the slots of its parts.
+    pub(super) merges: Vec<(Held, Range<usize>)>,
+}
+
+pub(super) fn reserved<T>(len: usize) -> Result<Vec<T>> {
+    let (mut list, bytes) = (Vec::new(), len.saturating_mul(size_of::<T>()));
+    list.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
+    Ok(list)
+}
+
+fn in_positions(runs: &[TileRun], tile: usize) -> Vec<Run> {
+    let run = |run: &TileRun| Run {
+        positions: run.tiles().start * tile..run.tiles().end * tile,
+        is_masked: run.is_masked(),
+    };
+    runs.iter().map(run).collect()
+}
+
+impl Work {
+    pub(super) fn of_rows(problem: &Problem, schedule: &Schedule) -> Result<Self> {
+        let (tiling, merges) = (schedule.tiling(), schedule.merges());
+        let held = |tile: RowTile| Held {
+            sequence: tile.sequence(),
+            head: tile.head(),
+            positions: tiling.folded_rows(&problem.sequence(tile.sequence()), tile.index()),
+        };
+        let part_of = |slot: usize| {
+            let merge = merges.partition_point(|merge| merge.partials().end <= slot);
+            slot - merges[merge].partials().start
+        };
+        let mut items = reserved(schedule.items().len())?;
+        items.extend(schedule.items().iter().map(|item| Item {
+            held: held(item.row_tile()),
+            runs: item.runs(),
+            length: item.tiles() * tiling.keys(),
+            part: item.partial().map_or(0, part_of),
+            slot: item.partial(),
+        }));
+        Ok(Self {
+            holds_keys: false,
+            folded_heads: tiling.folded_heads(),
+            runs: in_positions(schedule.runs(), tiling.keys()),
+            items,
+            merges: merges.iter().map(|merge| (held(merge.row_tile()), merge.partials())).collect(),
+        })
+    }
+
+    /// Where heads are not folded, each of a group is a part of its own.
+    pub(super) fn of_keys(
+        problem: &Problem,
+        schedule: &KeySchedule,
+        splitting: Splitting,
+    ) -> Result<Self> {
+        let (tiling, total) = (schedule.tiling(), schedule.tiles());
+        let mut work = Self {
+            holds_keys: true,
+            folded_heads: tiling.folded_heads(),
+            runs: in_positions(schedule.runs(), tiling.rows()),
+            items: reserved(schedule.items().len())?,
+            merges: Vec::new(),
+        };
+        // Heads and sequences that share their runs share the parts too.
+        let mut cuts = HashMap::new();
+        for item in schedule.items() {
+            let (sequence, start) = (item.sequence(), item.index() * tiling.keys());
+            let positions = start..problem.sequence(sequence).kv_len().min(start + tiling.keys());
+            let held = Held { sequence, head: item.kv_head() * problem.group_size(), positions };
+            let mut parts = Vec::new();
+            for (head, runs) in schedule.heads(item).filter(|(_, runs)| !runs.is_empty()) {
+                let cut = cuts.entry(runs.clone()).or_insert_with(|| {
+                    let tiles = work.length(&runs) / tiling.rows();
+                    work.cut(runs, tiling.rows(), splitting.parts(tiles, total))
+                });
+                parts.extend(cut.iter().enumerate().map(|(part, runs)| (head, part, runs.clone())));
+            }
+            work.push(held, &parts);
+        }
+        Ok(work)
+    }
+
+    fn length(&self, runs: &Range<usize>) -> usize {
+        self.runs[runs.clone()].iter().map(|run| run.positions.len()).sum()
+    }
+
+    /// Cuts runs into even parts of whole tiles, and gives the runs of each.
+    fn cut(&mut self, runs: Range<usize>, tile: usize, parts: usize) -> Vec<Range<usize>> {
+        if parts == 1 {
+            return vec![runs];
+        }
+        let tiles = (self.length(&runs) / tile) as u64;
+        let edge = |part: usize| (tiles * part as u64 / parts as u64) as usize * tile;
+        let (mut next, mut rest) = (runs.start, Run { positions: 0..0, is_masked: false });
+        let cut_one = |part: usize| {
+            let (first, mut wanted) = (self.runs.len(), edge(part + 1) - edge(part));
+            while wanted > 0 {
+                if rest.positions.is_empty() {
+                    (rest, next) = (self.runs[next].clone(), next + 1);
+                }
+                let (start, taken) = (rest.positions.start, wanted.min(rest.positions.len()));
+                self.runs.push(Run { positions: start..start + taken, ..rest });
+                rest.positions.start += taken;
+                wanted -= taken;
+            }
+            first..self.runs.len()
+        };
+        (0..parts).map(cut_one).collect()
+    }
+
+    /// Adds a tile, whose parts each have a head, a number and runs.
+    fn push(&mut self, held: Held, parts: &[(usize, usize, Range<usize>)]) {
+        let nothing = [(held.head, 0, 0..0)];
+        let parts = if parts.is_empty() { &nothing } else { parts };
+        let first_slot = (parts.len() > 1).then(|| self.slots());
+        for (n, (head, part, runs)) in parts.iter().cloned().enumerate() {
+            let (held, length) = (Held { head, ..held.clone() }, self.length(&runs));
+            self.items.push(Item {
+                held,
+                runs,
+                length,
+                part,
+                slot: first_slot.map(|first| first + n),
+            });
+        }
+        self.merges.extend(first_slot.map(|first| (held, first..first + parts.len())));
+    }
+
+    /// Splits whole tiles anew, so that each part reads one stretch of `pages` pages of the pool.
+    pub(super) fn split_by_pages(&mut self, tables: &PageTables, pages: usize) {
+        let (size, mut cuts) = (tables.page_size(), HashMap::new());
+        for Item { held, runs, .. } in std::mem::take(&mut self.items) {
+            let (ids, len) = (tables.table(held.sequence), tables.lens()[held.sequence]);
+            let cut = cuts.entry((held.sequence, runs.clone())).or_insert_with(|| {
+                let mut pieces = Vec::new();
+                for run in &self.runs[runs] {
+                    let (start, end) = (run.positions.start, run.positions.end.min(len));
+                    pieces.extend((start / size..end.div_ceil(size)).map(|page| {
+                        let positions = start.max(page * size)..end.min((page + 1) * size);
+                        (ids[page] as usize / pages, Run { positions, ..*run })
+                    }));
+                }
+                pieces.sort_by_key(|(stretch, _)| *stretch);
+                Vec::from_iter(pieces.chunk_by(|a, b| a.0 == b.0).map(|stretch| {
+                    (stretch[0].0, self.push_joined(stretch.iter().map(|(_, run)| run.clone())))
+                }))
+            });
+            let parts =
+                Vec::from_iter(cut.iter().map(|(part, runs)| (held.head, *part, runs.clone())));
+            self.push(held, &parts);
+        }
+    }
+
+    fn push_joined(&mut self, runs: impl Iterator<Item = Run>) -> Range<usize> {
+        let first = self.runs.len();
+        for run in runs {
+            match self.runs[first..].last_mut() {
+                Some(last)
+                    if (last.positions.end, last.is_masked)
+                        == (run.positions.start, run.is_masked) =>
+                {
+                    last.positions.end = run.positions.end;
+                }
+                _ => self.runs.push(run),
+            }
+        }
+        first..self.runs.len()
+    }
+
+    /// Gives each tile that was not split a slot and a merge all the same.
+    pub(super) fn merge_all(&mut self) {
+        let first = self.slots();
+        for (item, slot) in self.items.iter_mut().filter(|item| item.slot.is_none()).zip(first..) {
+            item.slot = Some(slot);
+            self.merges.push((item.held.clone(), slot..slot + 1));
+        }
+    }
+
+    /// For a kernel whose parts add to its results themselves.
+    pub(super) fn merge_none(&mut self) {
+        self.items.iter_mut().for_each(|item| item.slot = None);
+        self.merges.clear();
+    }
+
+    /// Puts the longest first, among as many neighbours as run at about the same time.
+    pub(super) fn balance(&mut self, neighbours: usize) {
+        for items in self.items.rchunks_mut(neighbours) {
+            items.sort_by_key(|item| Reverse(item.length));
+        }
+    }
+
+    pub(super) fn slots(&self) -> usize {
+        self.merges.last().map_or(0, |(_, slots)| slots.end)
+    }
+
+    pub(super) fn most_parts(&self) -> usize {
+        self.merges.iter().map(|(_, slots)| slots.len()).max().unwrap_or(1)
+    }
+
+    /// The most positions that a split tile holds.
+    pub(super) fn most_merged(&self) -> usize {
+        self.merges.iter().map(|(held, _)| held.positions.len()).max().unwrap_or(0)
+    }
+
+    /// The runs as `items.wgsl` reads them.
+    pub(super) fn run_words(&self) -> Vec<u32> {
+        let words = |run: &Run| {
+            [run.positions.start as u32, (run.positions.end as u32) << 1 | u32::from(run.is_masked)]
+        };
+        self.runs.iter().flat_map(words).collect()
+    }
+}
