@@ -43,6 +43,9 @@ mod manual {
     #[doc = include_str!("../docs/candle.md")]
     struct Adapters;
     #[cfg(feature = "candle")]
+    #[doc = include_str!("../docs/serving.md")]
+    struct Serving;
+    #[cfg(feature = "candle")]
     #[doc = include_str!("../README.md")]
     struct Readme;
 }

@@ -1,14 +1,15 @@
 //! Time and peak memory of planning a mask over 2^20 tokens with 128 x 128 tiles:
 //! `cargo bench -p attn-sparse --bench planning`.
 //!
-//! Each run builds the mask, validates the problem, and makes and balances its schedule.
+//! Each run builds the mask, validates the problem, and makes and balances its schedule. A second
+//! table has the host's work for one step of decoding.
 
 use std::alloc::{self, GlobalAlloc, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use attn_api::backend::Problem;
-use attn_api::{Attention, DType, Layout, Result, SparseMask, Tensors, View, ViewMut};
+use attn_api::{Attention, DType, Layout, PageTables, Result, SparseMask, Tensors, View, ViewMut};
 use attn_sparse::masks::{Causal, Documents, Neighbourhood, Streaming};
 use attn_sparse::schedule::{Schedule, Splitting, Tiling};
 
@@ -78,6 +79,38 @@ fn causal_documents(lengths: &[usize]) -> impl SparseMask + use<> {
     Causal.and(Documents::from_lengths(&lengths.collect::<Vec<_>>()))
 }
 
+fn median_microseconds<T>(mut work: impl FnMut() -> Result<T>) -> Result<f64> {
+    let timed = |_| {
+        let start = Instant::now();
+        work().map(std::hint::black_box).map(|_| start.elapsed())
+    };
+    let mut times = (0..101).map(timed).collect::<Result<Vec<_>>>()?;
+    times.sort();
+    Ok(times[50].as_secs_f64() * 1e6)
+}
+
+/// 64 sequences of 100 to 32,000 keys in pages of 16, with 32 query heads over 8.
+fn report_step() -> Result<()> {
+    let lens: Vec<usize> = (0..64).map(|index| 100 + index * 37 % 64 * 31_900 / 63).collect();
+    let ids: Vec<u32> = (0..64 * 2000).collect();
+    let new_tables = || PageTables::new(16, ids.chunks(2000), &lens);
+    let q = Layout::new(DType::BF16, &[64, 32, 1, 128])?;
+    let pool = View::placeholder(Layout::new(DType::BF16, &[ids.len(), 8, 16, 128])?);
+    let tables = new_tables()?;
+    let check = || {
+        let tensors = Tensors::new(View::placeholder(q), pool, pool, ViewMut::placeholder(q)?);
+        Problem::new(&Attention::new().causal().paged(&tables), tensors)
+    };
+    let (problem, splitting) = (check()?, Splitting::Even { workers: 264, min_tiles: 2 });
+    let schedule = || Schedule::new(&problem, Tiling::folded(16, 64, &problem), splitting);
+
+    println!("\n| Work | Median µs |\n|---|---|");
+    println!("| Page tables, once a step | {:.1} |", median_microseconds(new_tables)?);
+    println!("| An even schedule, once a step | {:.1} |", median_microseconds(schedule)?);
+    println!("| Checking a call, once a layer | {:.1} |", median_microseconds(check)?);
+    Ok(())
+}
+
 fn main() -> Result<()> {
     println!("| Mask | Heads | Tiles a head | Median ms | Peak MB |\n|---|---|---|---|---|");
     for heads in [1, 16, 64] {
@@ -86,5 +119,6 @@ fn main() -> Result<()> {
     }
     report("Causal documents of 100,000 tokens", 16, || causal_documents(&[100_000]))?;
     report("4 first tokens and a window of 4,096", 16, || Streaming::new(4, 4096))?;
-    report("13 x 13 in a 1024 x 1024 image", 16, || Neighbourhood::new([1024; 2], [13; 2]))
+    report("13 x 13 in a 1024 x 1024 image", 16, || Neighbourhood::new([1024; 2], [13; 2]))?;
+    report_step()
 }

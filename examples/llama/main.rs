@@ -11,6 +11,8 @@
 mod common;
 mod compare;
 mod model;
+#[path = "../common/network.rs"]
+mod network;
 mod random;
 
 use std::io::Write;
@@ -19,15 +21,15 @@ use std::num::NonZeroUsize;
 use anyhow::{Error, Result, ensure};
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
-use candle_transformers::models::llama::{Config, LlamaConfig, LlamaEosToks};
+use candle_transformers::models::llama::{Config, LlamaConfig};
 use clap::Parser;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use tokenizers::Tokenizer;
 
 use common::{DeviceName, ModelFiles};
 use compare::{Stock, TEXT_TOKENS};
 use model::{LanguageModel, Llama};
+use network::{encode, ends_text};
 
 const COMPARED_TOKENS: usize = 64;
 
@@ -95,25 +97,6 @@ fn main() -> Result<()> {
         std::io::stdout().flush()?;
     }
     Ok(writeln!(std::io::stdout())?)
-}
-
-/// The prompt's tokens, as a chat turn if the model has tokens for one.
-fn encode(tokenizer: &Tokenizer, prompt: &str) -> Result<Vec<u32>> {
-    let text = match tokenizer.token_to_id("<|im_start|>") {
-        Some(_) => format!("<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"),
-        None => prompt.into(),
-    };
-    let tokens = tokenizer.encode(text, true).map_err(Error::from_boxed)?.get_ids().to_vec();
-    ensure!(!tokens.is_empty(), "the prompt is empty");
-    Ok(tokens)
-}
-
-fn ends_text(config: &Config, token: u32) -> bool {
-    match &config.eos_token_id {
-        Some(LlamaEosToks::Single(end)) => token == *end,
-        Some(LlamaEosToks::Multiple(ends)) => ends.contains(&token),
-        None => false,
-    }
 }
 
 /// The likeliest next token, without end.
