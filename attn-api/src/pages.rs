@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use crate::limits::{self, MAX_LENGTH, MAX_SEQUENCES, MAX_TABLE_LENGTH};
+use crate::memory::try_with_capacity;
 use crate::{Error, Result};
 
 /// The pages that hold each sequence's keys, and how many keys it has.
@@ -35,10 +36,13 @@ impl PageTables {
             return Err(invalid("a page needs at least one slot".into()));
         }
         limits::check("the number of sequences", lens.len(), MAX_SEQUENCES)?;
-        let (mut starts, mut ids, mut highest) = (vec![0], Vec::new(), None);
+        let longest = lens.iter().copied().max().unwrap_or(0);
+        limits::check("the number of positions", longest, MAX_LENGTH)?;
+        let count = lens.iter().map(|len| len.div_ceil(page_size)).fold(0, usize::saturating_add);
+        limits::check("the number of page ids", count, MAX_TABLE_LENGTH)?;
+        let (mut starts, mut ids, mut highest) = (vec![0], try_with_capacity(count)?, None);
         let mut tables = tables.into_iter();
         for (sequence, &len) in lens.iter().enumerate() {
-            limits::check("the number of positions", len, MAX_LENGTH)?;
             let missing = || invalid(format!("{sequence} tables for {} lengths", lens.len()));
             let table = tables.next().ok_or_else(missing)?;
             let (table, needed) = (table.as_ref(), len.div_ceil(page_size));
@@ -48,8 +52,7 @@ impl PageTables {
                     table.len()
                 ))
             })?;
-            limits::check("the number of page ids", ids.len() + needed, MAX_TABLE_LENGTH)?;
-            highest = highest.max(live.iter().copied().max().map(|id| (id, sequence)));
+            highest = highest.max(live.iter().copied().reduce(u32::max).map(|id| (id, sequence)));
             ids.extend_from_slice(live);
             starts.push(ids.len());
         }
