@@ -1,8 +1,10 @@
 //! Picks tiles and splits. Nothing here looks at the thread count, so results cannot depend on it.
 
+use std::cmp::Reverse;
+
 use attn_api::backend::Problem;
 use attn_api::{Error, Hints, Result};
-use attn_sparse::schedule::{Schedule, Splitting, Tiling};
+use attn_sparse::schedule::{Schedule, Splitting, Tiling, WorkItem};
 
 use crate::backend::unusable_hint;
 use crate::block_mask;
@@ -18,6 +20,19 @@ const SHARED_CACHE_BYTES: usize = 8 << 20;
 /// Multiplications that take about as long as waking a thread does.
 pub(crate) const WORK_PER_THREAD: u64 = 1 << 20;
 
+/// The most items that one thread runs in turns.
+const TOGETHER: u64 = 8;
+/// Tasks for each thread, enough that all finish at about the same time.
+const TASKS_PER_THREAD: usize = 2;
+
+/// What a thread takes from the queue.
+pub(crate) enum Task<'a> {
+    /// One item, or several with few rows.
+    Items(&'a [WorkItem]),
+    /// A head that is off.
+    Zero(usize),
+}
+
 /// All that is decided before a run, whatever the instruction set.
 pub(crate) struct Plan {
     pub(crate) schedule: Schedule,
@@ -30,7 +45,10 @@ pub(crate) struct Plan {
     pub(crate) threads: usize,
     /// Each partial result's first row in the workspace, and at last the end of them all.
     pub(crate) partial_rows: Vec<usize>,
-    pub(crate) zeroed_heads: Vec<usize>,
+    /// The items that run by themselves, and those that are better run in turns.
+    alone: Vec<WorkItem>,
+    neighbours: Vec<WorkItem>,
+    zeroed_heads: Vec<usize>,
     pub(crate) workspace_bytes: usize,
 }
 
@@ -73,7 +91,7 @@ impl Plan {
         }
         let workspace_bytes = end.checked_mul(kernel::partial_len(problem) * size_of::<f32>());
         let workspace_bytes = workspace_bytes.ok_or(Error::OutOfMemory { bytes: usize::MAX })?;
-        let zeroed_heads = problem.zeroed_heads().collect();
+        let (neighbours, alone) = find_neighbours(problem, &schedule);
         Ok(Self {
             schedule,
             score,
@@ -82,10 +100,57 @@ impl Plan {
             rows,
             threads,
             partial_rows,
-            zeroed_heads,
+            alone,
+            neighbours,
+            zeroed_heads: problem.zeroed_heads().collect(),
             workspace_bytes,
         })
     }
+
+    /// How many items a thread of the current pool should run in turns. No bit depends on it.
+    pub(crate) fn together(&self) -> usize {
+        let tasks = match self.threads {
+            1 => 1,
+            most => most.min(rayon::current_num_threads()) * TASKS_PER_THREAD,
+        };
+        let Some(longest) = self.neighbours.first() else { return 1 };
+        let share = self.schedule.tiles() / (tasks * longest.tiles().max(1)) as u64;
+        share.clamp(1, TOGETHER) as usize
+    }
+
+    pub(crate) fn tasks(&self, together: usize) -> usize {
+        self.alone.len() + self.neighbours.len().div_ceil(together) + self.zeroed_heads.len()
+    }
+
+    pub(crate) fn task(&self, index: usize, together: usize) -> Task<'_> {
+        let Some(index) = index.checked_sub(self.alone.len()) else {
+            return Task::Items(&self.alone[index..=index]);
+        };
+        let mut chunks = self.neighbours.chunks(together);
+        let count = chunks.len();
+        chunks.nth(index).map_or_else(|| Task::Zero(self.zeroed_heads[index - count]), Task::Items)
+    }
+}
+
+/// The items with few rows whose heads lie side by side in memory, and the others.
+///
+/// One head's part of a page is too short a run for the processor's own prefetching. So the items
+/// that have the same keys of different heads are listed together, for one thread to read in turns.
+fn find_neighbours(problem: &Problem, schedule: &Schedule) -> (Vec<WorkItem>, Vec<WorkItem>) {
+    let [_, head_stride, key_stride, _] = problem.k().strides().map(isize::unsigned_abs);
+    let lie_together =
+        problem.kv_heads() > 1 && (problem.pages().is_some() || head_stride < key_stride);
+    let has_few_rows = |item: &WorkItem| {
+        let sequence = problem.sequence(item.row_tile().sequence());
+        sequence.q_len() * schedule.tiling().folded_heads() <= FEW_ROWS
+    };
+    let (mut neighbours, alone): (Vec<_>, _) =
+        schedule.items().iter().cloned().partition(|item| lie_together && has_few_rows(item));
+    neighbours.sort_by_cached_key(|item| {
+        let first = schedule.runs()[item.runs()].first().map(|run| run.tiles().start);
+        (Reverse(item.tiles()), item.row_tile().sequence(), first, item.row_tile().head())
+    });
+    (neighbours, alone)
 }
 
 fn tiling(problem: &Problem, hints: &Hints, keys: usize) -> Result<Tiling> {

@@ -8,7 +8,7 @@ use attn_api::backend::Sequence;
 use super::ahead::Ahead;
 use super::{Job, Lanes, Lines};
 use crate::simd::Simd;
-use crate::tensor::{RowList, Rows};
+use crate::tensor::{RowList, Rows, Run};
 
 /// A tile of keys and values, in a form that the products read.
 #[derive(Clone, Copy)]
@@ -22,9 +22,8 @@ pub(super) struct Loaded<'a, V> {
 pub(super) struct Stored<'a> {
     job: &'a Job<'a>,
     lists: [RowList<'a>; 2],
-    /// The key and value head, and each run of keys as its page or batch index and its positions.
     head: usize,
-    runs: Vec<(usize, Range<usize>)>,
+    runs: Vec<Run>,
 }
 
 /// Room for one tile.
@@ -40,8 +39,13 @@ impl<'a> Stored<'a> {
         Self { job, lists: Default::default(), head: 0, runs: Vec::new() }
     }
 
-    /// Becomes these keys of one head of a sequence. There may be none.
-    pub(super) fn locate(&mut self, sequence: &Sequence, head: usize, keys: Range<usize>) {
+    pub(super) fn clear(&mut self) {
+        self.runs.clear();
+        self.lists.iter_mut().for_each(|list| list.set(&self.job.k, 0, &[]));
+    }
+
+    /// Becomes these keys of one head of a sequence.
+    pub(super) fn locate(&mut self, sequence: &Sequence, head: usize, keys: &Range<usize>) {
         let Job { problem, k, v, .. } = self.job;
         self.head = head;
         self.runs.clear();
@@ -54,12 +58,12 @@ impl<'a> Stored<'a> {
                 self.runs.push((*page as usize, slot..slot + len));
                 (slot, left) = (0, left - len);
             }
-        } else if !keys.is_empty() {
+        } else {
             let first = sequence.kv_start();
             self.runs.push((sequence.kv_batch(), first + keys.start..first + keys.end));
         }
         for (list, all) in self.lists.iter_mut().zip([k, v]) {
-            list.set(self.runs.iter().map(|(page, slots)| all.rows(*page, head, slots.clone())));
+            list.set(all, head, &self.runs);
         }
     }
 

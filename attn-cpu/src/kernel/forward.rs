@@ -12,6 +12,7 @@ use super::state::{MAX_PANEL, Panel, State, band_of};
 use super::{FEW_ROWS, Job, Lanes, Lines, Query, outer};
 use crate::block_mask;
 use crate::interpret::{Compiled, Interpreter};
+use crate::plan::Task;
 use crate::scratch;
 use crate::simd::{MAX_LANES, Simd};
 use crate::threads::Queue;
@@ -21,7 +22,9 @@ pub(super) fn work<S: Simd>(simd: S, job: &Job<'_>, queue: &Queue) {
     let (problem, plan) = (job.problem, job.plan);
     let sizes = [problem.head_size(), problem.value_size()];
     let features = sizes.map(|size| size.next_multiple_of(MAX_LANES));
-    let (lines, keys) = (plan.rows.div_ceil(S::LANES), plan.schedule.tiling().keys());
+    let few_rows = job.together * plan.rows.min(FEW_ROWS);
+    let lines = plan.rows.max(few_rows).div_ceil(S::LANES);
+    let keys = plan.schedule.tiling().keys();
     // An odd number of cache lines, so that a column of a packed tile spreads over all cache sets.
     let packed = features.map(|features| (features | MAX_LANES) / S::LANES);
     let steps = keys + outer::BLOCK;
@@ -30,8 +33,8 @@ pub(super) fn work<S: Simd>(simd: S, job: &Job<'_>, queue: &Queue) {
     let lens = [
         lines * features[0],
         lines * features[1],
-        lines.max(FEW_ROWS),
-        lines.max(FEW_ROWS),
+        lines.max(few_rows),
+        lines.max(few_rows),
         features[0].max(features[1]),
         MAX_PANEL * steps,
         MAX_PANEL * steps,
@@ -90,14 +93,15 @@ pub(super) fn work<S: Simd>(simd: S, job: &Job<'_>, queue: &Queue) {
                 packed_starts: Default::default(),
                 scales: [k_scales, v_scales],
             };
-            let (queries, stored) = (Vec::with_capacity(plan.rows), [job; 2].map(Stored::new));
-            let mut worker = Worker { simd, job, queries, stored, buffers, staging, state };
-            let items = plan.schedule.items();
+            let (running, queries) = (Vec::new(), Vec::with_capacity(plan.rows.max(few_rows)));
+            let stored = [job; 2].map(Stored::new);
+            let mut worker =
+                Worker { simd, job, running, queries, stored, buffers, staging, state };
             while let Some(index) = queue.take() {
-                match items.get(index) {
-                    Some(item) => worker.run(item),
+                match plan.task(index, job.together) {
+                    Task::Items(items) => worker.run(items),
                     // SAFETY: no item has this head, and the queue gives it to one thread.
-                    None => unsafe { job.results.zero(plan.zeroed_heads[index - items.len()]) },
+                    Task::Zero(head) => unsafe { job.results.zero(head) },
                 }
             }
         },
@@ -107,7 +111,8 @@ pub(super) fn work<S: Simd>(simd: S, job: &Job<'_>, queue: &Queue) {
 struct Worker<'a, S: Simd> {
     simd: S,
     job: &'a Job<'a>,
-    /// The rows of the current tile, padding included.
+    /// The items that are running, and their rows one after another, padding included.
+    running: Vec<Running<'a>>,
     queries: Vec<Query>,
     /// The current tile of keys, and the next.
     stored: [Stored<'a>; 2],
@@ -117,30 +122,62 @@ struct Worker<'a, S: Simd> {
     state: State<'a, S>,
 }
 
-impl<S: Simd> Worker<'_, S> {
-    fn run(&mut self, item: &WorkItem) {
-        let sequence = self.job.problem.sequence(item.row_tile().sequence());
+struct Running<'a> {
+    item: &'a WorkItem,
+    sequence: Sequence,
+    kv_head: usize,
+    /// Its part of the worker's queries, and the end of those that are not padding.
+    live: Range<usize>,
+    end: usize,
+    /// Where its lines start in the state.
+    first_line: usize,
+}
+
+/// The keys that the band leaves of one tile.
+struct KeyTile<'a> {
+    owner: &'a Running<'a>,
+    keys: Range<usize>,
+    is_masked: bool,
+}
+
+impl<'a, S: Simd> Worker<'a, S> {
+    /// Runs one item, or in turns several that have few rows.
+    fn run(&mut self, items: &'a [WorkItem]) {
         let (problem, tiling) = (self.job.problem, self.job.plan.schedule.tiling());
-        let live = list_queries(problem, tiling, item.row_tile(), &mut self.queries);
-        if live > 0 {
-            self.load_queries(&sequence, live);
-            self.attend(&sequence, item, live);
+        self.running.clear();
+        self.queries.clear();
+        let mut first_line = 0;
+        for item in items {
+            let (tile, start) = (item.row_tile(), self.queries.len());
+            let live = list_queries(problem, tiling, tile, &mut self.queries);
+            self.running.push(Running {
+                item,
+                sequence: problem.sequence(tile.sequence()),
+                kv_head: tile.head() / problem.group_size(),
+                live: start..start + live,
+                end: self.queries.len(),
+                first_line,
+            });
+            first_line += live;
         }
-        self.finish(&sequence, item, live);
+        let has_few_rows = self.running[0].live.len() <= FEW_ROWS;
+        self.state.begin(if has_few_rows { Lanes::Keys } else { Lanes::Rows });
+        (0..items.len()).for_each(|index| self.load_queries(index));
+        self.attend();
+        (0..items.len()).for_each(|index| self.finish(index));
     }
 
-    fn load_queries(&mut self, sequence: &Sequence, live: usize) {
+    fn load_queries(&mut self, index: usize) {
         let Self { simd, job, ref queries, ref mut staging, ref mut state, .. } = *self;
-        state.begin(if live <= FEW_ROWS { Lanes::Keys } else { Lanes::Rows });
+        let Running { sequence, kv_head, ref live, first_line, .. } = self.running[index];
         let vectors = job.problem.head_size().div_ceil(S::LANES);
-        for (line, queries) in queries[..live].chunks(state.lanes.rows_per_line::<S>()).enumerate()
-        {
+        let lines = queries[live.clone()].chunks(state.lanes.rows_per_line::<S>());
+        for (line, queries) in (first_line..).zip(lines) {
             for (query, staged) in queries.iter().zip(staging.chunks_exact_mut(vectors)) {
                 let position = sequence.q_start() + query.row;
                 let row = job.q.rows(sequence.q_batch(), query.head, position..position + 1);
                 row.pack(simd, staged, vectors);
                 if let Some([q_scales, k_scales, _]) = &job.input_scales {
-                    let kv_head = query.head / job.problem.group_size();
                     let factor = q_scales.float([sequence.index(), query.head, 0, 0])
                         * k_scales.float([sequence.index(), kv_head, 0, 0]);
                     bytemuck::cast_slice_mut(staged)
@@ -152,26 +189,31 @@ impl<S: Simd> Worker<'_, S> {
         }
     }
 
-    fn attend(&mut self, sequence: &Sequence, item: &WorkItem, live: usize) {
-        let Self { simd, job, ref queries, ref mut stored, ref mut buffers, ref mut state, .. } =
-            *self;
-        let (queries, lanes) = (&queries[..live], state.lanes);
-        let kv_head = queries[0].head / job.problem.group_size();
-        let panel_lines = state.panel_lines();
-        for program in [&mut state.score, &mut state.mask, &mut state.dropout].into_iter().flatten()
-        {
-            program.begin_item(lanes, *sequence, kv_head);
-        }
+    fn attend(&mut self) {
+        let Self { simd, job, ref queries, ref mut buffers, ref mut state, .. } = *self;
+        let (lanes, panel_lines) = (state.lanes, state.panel_lines());
+        let with_rows = self.running.iter().filter(|running| !running.live.is_empty());
+        let of_each = with_rows.map(|own| key_tiles(job, own, band_of(&queries[own.live.clone()])));
+        let mut tiles = in_turns(of_each.collect()).peekable();
+        let locate = |stored: &mut Stored<'_>, tile: Option<&KeyTile<'_>>| match tile {
+            Some(KeyTile { owner, keys, .. }) => {
+                stored.locate(&owner.sequence, owner.kv_head, keys)
+            }
+            None => stored.clear(),
+        };
 
-        let mut tiles = key_tiles(job, item, band_of(queries)).peekable();
-        let [mut current, mut next] = stored.each_mut();
-        let keys_of =
-            |tile: Option<&(Range<usize>, bool)>| tile.map_or(0..0, |tile| tile.0.clone());
-        next.locate(sequence, kv_head, keys_of(tiles.peek()));
-        while let Some((keys, is_masked)) = tiles.next() {
+        let ([mut current, mut next], mut begun) = (self.stored.each_mut(), None);
+        locate(next, tiles.peek());
+        while let Some(KeyTile { owner, keys, is_masked }) = tiles.next() {
             (current, next) = (next, current);
-            next.locate(sequence, kv_head, keys_of(tiles.peek()));
+            locate(next, tiles.peek());
             let mut ahead = current.ahead(lanes, next);
+            if begun.replace(owner.first_line) != Some(owner.first_line) {
+                let programs = [&mut state.score, &mut state.mask, &mut state.dropout];
+                for program in programs.into_iter().flatten() {
+                    program.begin_item(lanes, owner.sequence, owner.kv_head);
+                }
+            }
             let mask = state.mask.as_mut().filter(|_| is_masked);
             for program in state.score.iter_mut().chain(mask).chain(&mut state.dropout) {
                 program.begin_tile(keys.clone());
@@ -179,9 +221,10 @@ impl<S: Simd> Worker<'_, S> {
 
             // The tile is read only once some panel turns out to see it.
             let (mut buffers, mut loaded) = (Some(&mut *buffers), None);
-            let panels = queries.chunks(panel_lines * lanes.rows_per_line::<S>());
+            let panels =
+                queries[owner.live.clone()].chunks(panel_lines * lanes.rows_per_line::<S>());
             for (index, queries) in panels.enumerate() {
-                let first_line = index * panel_lines;
+                let first_line = owner.first_line + index * panel_lines;
                 let panel = Panel { first_line, queries, keys: keys.clone(), is_masked };
                 let Some(steps) = state.visible_steps(&panel) else { continue };
                 if let Some(buffers) = buffers.take() {
@@ -192,9 +235,11 @@ impl<S: Simd> Worker<'_, S> {
         }
     }
 
-    /// Writes the tile's rows, or keeps them as a part and merges if it was the last.
-    fn finish(&mut self, sequence: &Sequence, item: &WorkItem, live: usize) {
+    /// Writes an item's rows, or keeps them as a part and merges if it was the last.
+    fn finish(&mut self, index: usize) {
         let Self { simd, job, ref queries, ref mut staging, ref mut state, .. } = *self;
+        let Running { item, ref sequence, ref live, end, first_line, .. } = self.running[index];
+        let (queries, live) = (&queries[live.start..end], live.len());
         let (results, vectors) = (&job.results, job.problem.value_size().div_ceil(S::LANES));
         let write = |row: usize, totals, values: &mut [S::Vector]| {
             // SAFETY: each row belongs to one unsplit item or one merge, and one thread gets each.
@@ -202,7 +247,7 @@ impl<S: Simd> Worker<'_, S> {
         };
 
         let rows_per_line = state.lanes.rows_per_line::<S>();
-        for (line, first) in (0..live).step_by(rows_per_line).enumerate() {
+        for (line, first) in (first_line..).zip((0..live).step_by(rows_per_line)) {
             state.end_line(line, staging);
             let rows = first..live.min(first + rows_per_line);
             for (row, values) in rows.zip(staging.chunks_exact_mut(vectors)) {
@@ -232,7 +277,19 @@ impl<S: Simd> Worker<'_, S> {
     }
 }
 
-/// Lists a tile's rows in active heads, and counts those that are not padding, which come first.
+/// One element of each list in turn, until all have run out.
+fn in_turns<I: Iterator>(mut lists: Vec<I>) -> impl Iterator<Item = I::Item> {
+    let mut turn = 0;
+    std::iter::from_fn(move || {
+        (0..lists.len()).find_map(|_| {
+            let own = turn;
+            turn = if turn + 1 == lists.len() { 0 } else { turn + 1 };
+            lists[own].next()
+        })
+    })
+}
+
+/// Appends a tile's rows in active heads, and counts those that are not padding, which come first.
 pub(super) fn list_queries(
     problem: &Problem,
     tiling: Tiling,
@@ -242,7 +299,7 @@ pub(super) fn list_queries(
     let (sequence, band) = (problem.sequence(tile.sequence()), problem.band());
     let (rows, heads) = (tiling.folded_rows(&sequence, tile.index()), tiling.folded_heads());
     let (mut row, mut head) = (rows.start / heads, rows.start % heads);
-    queries.clear();
+    let start = queries.len();
     for _ in rows {
         if let Some(out_head) = problem.out_head(tile.head() + head) {
             let keys = band.keys(&sequence, row);
@@ -250,15 +307,15 @@ pub(super) fn list_queries(
         }
         (row, head) = if head + 1 == heads { (row + 1, 0) } else { (row, head + 1) };
     }
-    queries.partition_point(|query| query.row < sequence.q_len())
+    queries[start..].partition_point(|query| query.row < sequence.q_len())
 }
 
-/// The keys that `band` leaves of each of an item's tiles, and whether that tile is masked.
 fn key_tiles<'a>(
     job: &'a Job<'_>,
-    item: &WorkItem,
+    owner: &'a Running<'a>,
     band: Range<usize>,
-) -> impl Iterator<Item = (Range<usize>, bool)> + use<'a> {
+) -> impl Iterator<Item = KeyTile<'a>> + use<'a> {
+    let item = owner.item;
     let (schedule, size) = (&job.plan.schedule, job.plan.schedule.tiling().keys());
     let runs = schedule.runs()[item.runs()].iter();
     let tiles = runs.flat_map(|run| run.tiles().map(|tile| (tile, run.is_masked())));
@@ -266,6 +323,6 @@ fn key_tiles<'a>(
     tiles.filter_map(move |(tile, is_masked)| {
         let keys = band.start.max(tile * size)..band.end.min((tile + 1) * size);
         let is_masked = blocks.cuts(&keys)? || is_masked;
-        (!keys.is_empty()).then_some((keys, is_masked))
+        (!keys.is_empty()).then_some(KeyTile { owner, keys, is_masked })
     })
 }

@@ -116,6 +116,8 @@ impl<V> Lines<'_, V> {
 struct Job<'a> {
     problem: &'a Problem,
     plan: &'a Plan,
+    /// The most items that a thread runs in turns.
+    together: usize,
     q: Input<'a>,
     k: Input<'a>,
     v: Input<'a>,
@@ -134,6 +136,7 @@ impl<'a> Job<'a> {
         Self {
             problem,
             plan,
+            together: plan.together(),
             q: Input::new(call.q(), problem.q()),
             k: Input::new(call.k(), problem.k()),
             v: Input::new(call.v(), problem.v()),
@@ -149,9 +152,8 @@ fn inputs<'a, const N: usize>((views, operands): ([View<'a>; N], &[Operand; N]))
     std::array::from_fn(|index| Input::new(views[index], &operands[index]))
 }
 
-/// The queue holds the work items, and after them the heads that only get zeros.
 pub(crate) fn run<S: Simd>(simd: S, plan: &Plan, mut call: Call<'_>) {
     let job = Job::new(&mut call, plan);
-    let tasks = plan.schedule.items().len() + plan.zeroed_heads.len();
+    let tasks = plan.tasks(job.together);
     threads::share(tasks, plan.threads, &|queue| forward::work(simd, &job, queue));
 }

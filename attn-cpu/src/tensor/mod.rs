@@ -14,7 +14,7 @@ use attn_api::{DType, View};
 use crate::element::{Element, with_element};
 use crate::simd::{CACHE_LINE, Simd};
 pub(crate) use output::Output;
-pub(crate) use rows::{RowList, Rows};
+pub(crate) use rows::{RowList, Rows, Run};
 
 /// A tensor that a call reads.
 #[derive(Clone, Copy)]

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use attn_api::DType;
 
-use super::Row;
+use super::{Input, Row};
 use crate::element::with_element;
 use crate::simd::{Simd, vectorized};
 
@@ -83,19 +83,9 @@ impl<'a> Rows<'a> {
 
     /// The same rows, listed in `starts`.
     pub(crate) fn listed(self, starts: &'a mut Vec<*const u8>) -> Self {
-        starts.clear();
-        self.append_to(starts);
+        starts.resize(self.count, std::ptr::null());
+        space_evenly(starts, self.first.start, self.stride.expect("they are evenly spaced"));
         Self { starts, ..self }
-    }
-
-    #[inline(always)]
-    fn append_to(&self, starts: &mut Vec<*const u8>) {
-        let (mut next, stride) = (self.first.start, self.stride.expect("they are evenly spaced"));
-        starts.extend((0..self.count).map(|_| {
-            let start = next;
-            next = next.wrapping_offset(stride);
-            start
-        }));
     }
 
     /// Widens the rows into `out`, `stride` vectors apart, each padded with 0 to whole vectors.
@@ -119,28 +109,42 @@ impl<'a> Rows<'a> {
     }
 }
 
+/// Neighbouring positions under one index on the first axis, which is a page or a batch entry.
+pub(crate) type Run = (usize, Range<usize>);
+
 /// Rows of one tensor that may lie anywhere in it, as those of pages do.
 #[derive(Default)]
 pub(crate) struct RowList<'a> {
-    first_block: Option<Rows<'a>>,
+    first_run: Option<Rows<'a>>,
     starts: Vec<*const u8>,
 }
 
 impl<'a> RowList<'a> {
-    /// Becomes these evenly spaced blocks, one after another.
-    pub(crate) fn set(&mut self, blocks: impl Iterator<Item = Rows<'a>>) {
-        self.starts.clear();
-        self.first_block = None;
-        for block in blocks {
-            let form = |rows: &Rows<'_>| (rows.first.dtype, rows.first.len, rows.first.stride);
-            assert!(form(self.first_block.get_or_insert(block)) == form(&block));
-            block.append_to(&mut self.starts);
+    /// Becomes these runs of one head, one after another.
+    pub(crate) fn set(&mut self, tensor: &Input<'a>, head: usize, runs: &[Run]) {
+        self.first_run = runs.first().map(|(page, slots)| tensor.rows(*page, head, slots.clone()));
+        self.starts.resize(runs.iter().map(|(_, slots)| slots.len()).sum(), std::ptr::null());
+        let ([pages, _, slots, _], strides) = (tensor.shape, tensor.strides);
+        let mut rest = &mut self.starts[..];
+        for (page, run) in runs {
+            assert!(*page < pages && run.end <= slots);
+            let steps = [*page, head, run.start].into_iter().zip(strides);
+            let offset = steps.map(|(index, stride)| index as isize * stride).sum();
+            let starts = rest.split_off_mut(..run.len()).expect("the runs were counted");
+            space_evenly(starts, tensor.start.wrapping_offset(offset), strides[2]);
         }
     }
 
     pub(crate) fn rows(&self) -> Option<Rows<'_>> {
-        let (block, count) = (self.first_block?, self.starts.len());
-        let stride = block.stride.filter(|_| block.count == count);
-        Some(Rows { first: block.first, count, stride, starts: &self.starts })
+        let (run, count) = (self.first_run?, self.starts.len());
+        let stride = run.stride.filter(|_| run.count == count);
+        Some(Rows { first: run.first, count, stride, starts: &self.starts })
+    }
+}
+
+#[inline(always)]
+fn space_evenly(starts: &mut [*const u8], mut next: *const u8, stride: isize) {
+    for start in starts {
+        (*start, next) = (next, next.wrapping_offset(stride));
     }
 }

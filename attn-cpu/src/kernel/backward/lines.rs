@@ -3,7 +3,7 @@
 use super::rows::Statistics;
 use crate::kernel::Lines;
 use crate::kernel::softmax::Exponential;
-use crate::simd::{Simd, vectorized};
+use crate::simd::{CACHE_LINE, Simd, vectorized};
 
 /// Keys in a register tile of [`add_to_keys`].
 const KEYS: usize = 6;
@@ -67,24 +67,25 @@ pub(super) fn chain<S: Simd>(simd: S, slopes: &[S::Vector], gradients: &mut [S::
     });
 }
 
-/// `sums[key][feature] += sum(weights[row][key] * rows[row][feature])`, over the `count` rows of a
-/// panel, every key of `sums` and the first `vectors` vectors of features.
+/// `sums[key][feature] += sum(weights[row][key] * rows[row][feature])`, over the first `count` rows,
+/// every key of `sums` and the first `vectors` vectors of features.
 ///
 /// The weights have rows in their lanes and are broadcast one by one, so nothing is transposed.
 pub(super) fn add_to_keys<S: Simd>(
     simd: S,
     [count, vectors]: [usize; 2],
-    weights: Lines<'_, S::Vector>,
+    weights: &[&[S::Vector]],
     rows: Lines<'_, S::Vector>,
     sums: Lines<'_, S::Vector>,
 ) {
     let keys = sums.vectors.len() / sums.stride;
     assert!(vectors <= rows.stride.min(sums.stride) && count * rows.stride <= rows.vectors.len());
-    assert!(keys <= weights.stride);
-    assert!(count.div_ceil(S::LANES) * weights.stride <= weights.vectors.len());
-    let product = Product::<S> { simd, count, vectors, weights: &weights, rows: &rows };
-    let mut sums = sums;
+    assert!(weights[..count.div_ceil(S::LANES)].iter().all(|line| keys <= line.len()));
     vectorized!(simd, {
+        // Built here, so that its fields stay in registers across each `pin`.
+        let (rows, row_stride) = (&*rows.vectors, rows.stride);
+        let product = Product::<S> { simd, count, vectors, weights, rows, row_stride };
+        let mut sums = Lines { vectors: sums.vectors, stride: sums.stride };
         let mut key = 0;
         while key < keys {
             // SAFETY: the sizes were checked above, and each arm stays below `keys`.
@@ -104,8 +105,9 @@ struct Product<'a, S: Simd> {
     simd: S,
     count: usize,
     vectors: usize,
-    weights: &'a Lines<'a, S::Vector>,
-    rows: &'a Lines<'a, S::Vector>,
+    weights: &'a [&'a [S::Vector]],
+    rows: &'a [S::Vector],
+    row_stride: usize,
 }
 
 impl<S: Simd> Product<'_, S> {
@@ -142,24 +144,33 @@ impl<S: Simd> Product<'_, S> {
         vector: usize,
         sums: &mut Lines<'_, S::Vector>,
     ) -> usize {
-        let (simd, weights, rows) = (self.simd, self.weights, self.rows);
+        let Self { simd, count, weights, rows, row_stride, .. } = *self;
+        // The sums have left the level-1 cache since they were last added to.
+        for m in 0..M {
+            for n in (0..N).step_by(CACHE_LINE / size_of::<S::Vector>()) {
+                let place = (key + m) * sums.stride + vector + n;
+                simd.prefetch(sums.vectors.as_ptr().wrapping_add(place).cast());
+            }
+        }
         let mut tile = [[simd.zero(); N]; M];
-        let mut row = rows.vectors.as_ptr().wrapping_add(vector);
-        for line in 0..self.count.div_ceil(S::LANES) {
-            let first = weights.vectors.as_ptr().wrapping_add(line * weights.stride + key);
-            let lanes = S::LANES.min(self.count - line * S::LANES);
-            unrolled!(for lane in 0..lanes, {} {
-                // SAFETY: this is one of the `count` rows, which has these vectors.
-                let features: [_; N] = std::array::from_fn(|n| unsafe { *row.add(n) });
-                row = row.wrapping_add(rows.stride);
-                for (m, tile) in tile.iter_mut().enumerate() {
-                    // SAFETY: the line has this key, and `lane` is inside its vector.
-                    let weight = simd.splat(unsafe { *first.add(m).cast::<f32>().add(lane) });
-                    for n in 0..N {
-                        tile[n] = simd.pin(simd.mul_add(weight, features[n], tile[n]));
-                    }
-                }
-            });
+        let starts = |row: usize| {
+            // SAFETY: each of the `count` rows has a line.
+            let line = unsafe { weights.get_unchecked(row / S::LANES) }.as_ptr().wrapping_add(key);
+            let features = rows.as_ptr().wrapping_add(row * row_stride + vector);
+            (line.cast::<f32>().wrapping_add(row % S::LANES), features)
+        };
+        // SAFETY: each is one of the `count` rows, and four that start on a multiple share a line.
+        unsafe {
+            for four in 0..count / 4 {
+                let (weights, features) = starts(4 * four);
+                add_row(simd, &mut tile, weights, features);
+                add_row(simd, &mut tile, weights.add(1), features.add(row_stride));
+                add_row(simd, &mut tile, weights.add(2), features.add(2 * row_stride));
+                add_row(simd, &mut tile, weights.add(3), features.add(3 * row_stride));
+            }
+            for (weights, features) in (count - count % 4..count).map(starts) {
+                add_row(simd, &mut tile, weights, features);
+            }
         }
         for (m, tile) in tile.iter().enumerate() {
             for (n, &term) in tile.iter().enumerate() {
@@ -170,5 +181,28 @@ impl<S: Simd> Product<'_, S> {
             }
         }
         N
+    }
+}
+
+/// Adds one row's features, times its weight for each key, to a register tile.
+///
+/// # Safety
+///
+/// `weights` must lead to `M` floats that are a vector apart, and `features` to `N` vectors.
+#[inline(always)]
+unsafe fn add_row<S: Simd, const M: usize, const N: usize>(
+    simd: S,
+    tile: &mut [[S::Vector; N]; M],
+    weights: *const f32,
+    features: *const S::Vector,
+) {
+    // SAFETY: the caller vouches for these vectors.
+    let features: [_; N] = std::array::from_fn(|n| unsafe { *features.add(n) });
+    for (m, tile) in tile.iter_mut().enumerate() {
+        // SAFETY: and for this weight.
+        let weight = simd.splat(unsafe { *weights.add(m * S::LANES) });
+        for n in 0..N {
+            tile[n] = simd.pin(simd.mul_add(weight, features[n], tile[n]));
+        }
     }
 }

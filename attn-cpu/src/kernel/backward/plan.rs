@@ -22,7 +22,7 @@ use crate::simd::MAX_LANES;
 /// Tasks in a round, enough to keep a large machine busy.
 pub(super) const TASKS: usize = 128;
 /// The fewest key tiles that repay loading a tile of rows once more.
-const MIN_KEY_TILES: usize = 2;
+const MIN_KEY_TILES: usize = 4;
 /// Keys that one thread clears, or writes out, at a time.
 const CHUNK: usize = 512;
 

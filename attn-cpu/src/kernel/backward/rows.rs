@@ -168,6 +168,7 @@ pub(super) unsafe fn write_sinks<S: Simd>(simd: S, job: &Job<'_>) {
     let Some(d_sinks) = &job.d_sinks else { return };
     let (mut sums, mut queries) = (vec![0.0_f64; job.problem.q_heads()], Vec::new());
     for block in &job.plan.blocks {
+        queries.clear();
         let live =
             list_queries(job.problem, job.plan.tiling(), block.item.row_tile(), &mut queries);
         // SAFETY: the caller rules out writers.

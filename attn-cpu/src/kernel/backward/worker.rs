@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use attn_api::backend::{Dropout, Sequence};
 
-use super::plan::{RowBlock, Task};
+use super::plan::{RowBlock, Task, piece};
 use super::rows::{self, Statistics};
 use super::tensors::Load;
 use super::{Job, lines};
@@ -17,7 +17,10 @@ use crate::kernel::state::{Panel, State, band_of};
 use crate::kernel::{Lanes, Lines, Query};
 use crate::scratch;
 use crate::simd::{MAX_LANES, Simd, vectorized};
-use crate::tensor::Rows;
+use crate::tensor::{Input, Rows};
+
+/// The most panels that are added to the keys' sums at once.
+const HELD: usize = 4;
 
 pub(super) struct Worker<'a, S: Simd> {
     pub(super) job: &'a Job<'a>,
@@ -25,6 +28,8 @@ pub(super) struct Worker<'a, S: Simd> {
     pub(super) queries: Vec<Query>,
     /// A tile of keys and a tile of values, as f32.
     packed: [Lines<'a, S::Vector>; 2],
+    /// Where the next tile's keys and values are stored.
+    next_starts: [Vec<*const u8>; 2],
     pub(super) panels: Panels<'a, S>,
 }
 
@@ -43,7 +48,23 @@ pub(super) struct Panels<'a, S: Simd> {
     slope: Option<Interpreter<'a, S>>,
     /// The programs of the current loads, in order.
     pub(super) loads: Vec<Interpreter<'a, S>>,
+    held: Held<'a, S::Vector>,
     unit: f32,
+}
+
+/// Neighbouring panels that saw the same keys, and are not yet in those keys' sums. One panel alone
+/// has too few rows to repay loading and storing them.
+struct Held<'a, V> {
+    /// The scores' gradients and the weights of each.
+    panels: [[Lines<'a, V>; 2]; HELD],
+    rows: Range<usize>,
+    keys: Range<usize>,
+}
+
+/// `dk` and `dv`, from one key on.
+struct KeySums<'a, V> {
+    first_key: usize,
+    sums: [Lines<'a, V>; 2],
 }
 
 /// A panel, and the keys of one tile that it sees.
@@ -54,6 +75,8 @@ pub(super) struct Visit<'a, V> {
     pub(super) statistics: &'a [Statistics<V>],
     keys: Rows<'a>,
     values: Rows<'a>,
+    /// This panel's share of the next keys and values.
+    ahead: [Ahead<'a>; 2],
 }
 
 type Visitor<'v, 'a, S> = &'v mut dyn FnMut(&mut Panels<'a, S>, &Visit<'_, <S as Simd>::Vector>);
@@ -86,7 +109,7 @@ pub(super) fn with_worker<S: Simd>(
         keys * strides[0],
         keys * strides[1],
         2 * lines,
-        (4 * PANEL + Load::RESULTS) * steps,
+        ((4 + 2 * HELD) * PANEL + Load::RESULTS) * steps,
         all.map(|(compiled, _)| compiled.vectors::<S>(keys)).sum(),
     ];
     scratch::with_buffers(
@@ -96,6 +119,7 @@ pub(super) fn with_worker<S: Simd>(
             let mut panel =
                 || lines_of(rest.split_off_mut(..PANEL * steps).expect("it was counted"), steps);
             let [scores, kept, gradients, products] = [(); 4].map(|()| panel());
+            let held = [(); HELD].map(|()| [panel(), panel()]);
             let mut interpreter = |(compiled, program)| {
                 let memory = registers.split_off_mut(..Compiled::vectors::<S>(compiled, keys));
                 let memory = memory.expect("it was counted");
@@ -128,10 +152,12 @@ pub(super) fn with_worker<S: Simd>(
                 results: lines_of(rest, steps),
                 slope,
                 loads: of_loads().map(interpreter).collect(),
+                held: Held { panels: held, rows: 0..0, keys: 0..0 },
                 unit: softmax::score_unit(problem),
             };
             let packed = [lines_of(k, strides[0]), lines_of(v, strides[1])];
-            work(&mut Worker { job, queries: Vec::with_capacity(plan.rows), packed, panels });
+            let (queries, next_starts) = (Vec::with_capacity(plan.rows), Default::default());
+            work(&mut Worker { job, queries, packed, next_starts, panels });
         },
     );
 }
@@ -140,6 +166,7 @@ impl<'a, S: Simd> Worker<'a, S> {
     /// Lists a block's rows, and gives its sequence and the number of rows that are not padding.
     pub(super) fn list(&mut self, block: &RowBlock) -> (Sequence, usize) {
         let (problem, tile) = (self.job.problem, block.item.row_tile());
+        self.queries.clear();
         let live = list_queries(problem, self.job.plan.tiling(), tile, &mut self.queries);
         (problem.sequence(tile.sequence()), live)
     }
@@ -160,7 +187,7 @@ impl<'a, S: Simd> Worker<'a, S> {
         if live == 0 {
             return;
         }
-        let Self { job, ref queries, ref mut packed, ref mut panels } = *self;
+        let Self { job, ref queries, ref mut packed, ref mut next_starts, ref mut panels } = *self;
         let (simd, queries, size) = (panels.state.simd, &queries[..live], job.plan.tiling().keys());
         let (kv_head, band) = (queries[0].head / job.problem.group_size(), band_of(queries));
         panels.load(job, &sequence, queries, statistics);
@@ -169,15 +196,19 @@ impl<'a, S: Simd> Worker<'a, S> {
             .for_each(|program| program.begin_item(Lanes::Rows, sequence, kv_head));
 
         let tiles = runs.flat_map(|(tiles, is_masked)| tiles.map(move |tile| (tile, is_masked)));
-        for (tile, is_masked) in tiles {
+        let tiles = tiles.filter_map(|(tile, is_masked)| {
             let keys = band.start.max(tile * size)..band.end.min((tile + 1) * size);
-            if keys.is_empty() {
-                continue;
-            }
+            let positions = || sequence.kv_start() + keys.start..sequence.kv_start() + keys.end;
+            let rows = |all: Input<'a>| all.rows(sequence.kv_batch(), kv_head, positions());
+            let stored = (!keys.is_empty()).then(|| [job.k, job.v].map(rows))?;
+            Some((keys, is_masked, stored))
+        });
+        let mut tiles = tiles.peekable();
+        while let Some((keys, is_masked, stored)) = tiles.next() {
             panels.programs(is_masked).for_each(|program| program.begin_tile(keys.clone()));
-            let positions = sequence.kv_start() + keys.start..sequence.kv_start() + keys.end;
-            let stored =
-                [job.k, job.v].map(|all| all.rows(sequence.kv_batch(), kv_head, positions.clone()));
+            let [k_starts, v_starts] = next_starts;
+            let next = tiles.peek().map(|(.., [k, v])| [k.listed(k_starts), v.listed(v_starts)]);
+            let count = queries.len().div_ceil(PANEL * S::LANES);
 
             // The tile is read only once some panel turns out to see it.
             let (mut buffers, mut loaded) = (Some(&mut *packed), stored);
@@ -193,7 +224,11 @@ impl<'a, S: Simd> Worker<'a, S> {
                 }
                 let [keys, values] = loaded.map(|rows| rows.slice(steps.clone()));
                 let statistics = &statistics[first_line..];
-                visit(panels, &Visit { panel, steps, statistics, keys, values });
+                let share = |rows: Rows<'_>| piece(rows.count(), index, count);
+                let ahead = next.filter(|[keys, _]| !share(*keys).is_empty());
+                let ahead = ahead.map(|all| all.map(|rows| Ahead::new(rows.slice(share(rows)))));
+                let ahead = ahead.unwrap_or_default();
+                visit(panels, &Visit { panel, steps, statistics, keys, values, ahead });
             }
         }
     }
@@ -208,12 +243,13 @@ impl<'a, S: Simd> Worker<'a, S> {
         let tile = plan.tiling().keys();
         let first_key = task.key_tiles.start * tile;
         let end_key = plan.heads[task.head].sequence.kv_len().min(task.key_tiles.end * tile);
-        let [mut dk, mut dv] = [0, 1].map(|tensor| {
+        let sums = [0, 1].map(|tensor| {
             let (sums, width) = (plan.heads[task.head].sums[tensor], plan.widths[tensor]);
             let part = sums.part(task.key_copy, first_key * width..end_key * width);
             // SAFETY: no other task of the round has these keys of this copy.
             Lines { vectors: unsafe { workspace.write(part) }, stride: width / S::LANES }
         });
+        let mut keys = KeySums { first_key, sums };
         for block in plan.blocks_of(task) {
             // SAFETY: no round writes statistics, and no other task of this one has this `dq`.
             let (statistics, dq) = unsafe {
@@ -224,14 +260,11 @@ impl<'a, S: Simd> Worker<'a, S> {
             };
             let mut dq = Lines { vectors: dq, stride: plan.widths[0] };
             self.walk(block, task.key_tiles.clone(), statistics, &mut |panels, visit| {
-                let key = visit.panel.keys.start + visit.steps.start - first_key;
-                let sums = [&mut dk, &mut dv].map(|Lines { vectors, stride }| Lines {
-                    vectors: &mut vectors[key * *stride..][..visit.steps.len() * *stride],
-                    stride: *stride,
-                });
                 panels.differentiate(visit);
-                panels.accumulate(visit, dq.from(visit.panel.first_line, 0), sums);
+                panels.add_to_rows(visit, dq.from(visit.panel.first_line, 0));
+                panels.hold(visit, &mut keys);
             });
+            self.panels.add_to_keys(&mut keys);
         }
     }
 }
@@ -286,7 +319,7 @@ impl<'a, S: Simd> Panels<'a, S> {
         let State { simd, sizes, ref mut q, ref mut scores, .. } = self.state;
         let count = visit.panel.queries.len().div_ceil(S::LANES);
         let (q, scores) = (q.from(visit.panel.first_line, 0), scores.from(0, 0));
-        outer::scores(simd, count, q, visit.keys, sizes[0], scores, &mut Ahead::default());
+        outer::scores(simd, count, q, visit.keys, sizes[0], scores, &mut { visit.ahead[0] });
     }
 
     /// Leaves the weights, after dropout, in the state's scores, and the changed scores' gradients
@@ -296,7 +329,7 @@ impl<'a, S: Simd> Panels<'a, S> {
         let (Visit { panel, steps, .. }, state) = (visit, &mut self.state);
         let (simd, len, lines) = (state.simd, steps.len(), panel.queries.chunks(S::LANES));
         let (d_out, gradients) = (state.out.from(panel.first_line, 0), self.gradients.from(0, 0));
-        let ahead = &mut Ahead::default();
+        let ahead = &mut { visit.ahead[1] };
         outer::scores(simd, lines.len(), d_out, visit.values, state.sizes[1], gradients, ahead);
 
         for (line, queries) in lines.enumerate() {
@@ -318,12 +351,11 @@ impl<'a, S: Simd> Panels<'a, S> {
         }
     }
 
-    /// Adds a [differentiated](Self::differentiate) panel to its rows' and its keys' sums.
-    fn accumulate(
+    /// Adds a [differentiated](Self::differentiate) panel to its rows' sums.
+    fn add_to_rows(
         &mut self,
         Visit { panel, steps, keys, .. }: &Visit<'_, S::Vector>,
         dq: Lines<'_, S::Vector>,
-        [dk, dv]: [Lines<'_, S::Vector>; 2],
     ) {
         let (simd, lines) = (self.state.simd, panel.queries.chunks(S::LANES));
         if let Some(slope) = &mut self.slope {
@@ -333,15 +365,46 @@ impl<'a, S: Simd> Panels<'a, S> {
                 lines::chain(simd, slopes, &mut self.gradients.line(line)[..steps.len()]);
             }
         }
-        let [q, d_out] =
-            self.by_rows.each_mut().map(|rows| rows.from(panel.first_line * S::LANES, 0));
-        let sizes = self.state.sizes.map(|size| [panel.queries.len(), size.div_ceil(S::LANES)]);
-        lines::add_to_keys(simd, sizes[1], self.state.scores.from(0, 0), d_out, dv);
-        lines::add_to_keys(simd, sizes[0], self.gradients.from(0, 0), q, dk);
-
         let mut ones = [bytemuck::Zeroable::zeroed(); PANEL];
         rows::fill(&mut ones, 1.0);
         let (ones, gradients) = (&ones[..lines.len()], self.gradients.from(0, 0));
         outer::accumulate(simd, ones, gradients, *keys, dq, &mut Ahead::default());
+    }
+
+    /// Sets that panel aside for its keys' sums, after adding those that it cannot join.
+    fn hold(
+        &mut self,
+        Visit { panel, steps, .. }: &Visit<'_, S::Vector>,
+        sums: &mut KeySums<'_, S::Vector>,
+    ) {
+        let (first_row, panel_rows) = (panel.first_line * S::LANES, PANEL * S::LANES);
+        let keys = panel.keys.start + steps.start..panel.keys.start + steps.end;
+        let Held { rows, keys: held_keys, .. } = &self.held;
+        if *held_keys != keys || rows.end != first_row || rows.len() == HELD * panel_rows {
+            self.add_to_keys(sums);
+            (self.held.rows, self.held.keys) = (first_row..first_row, keys);
+        }
+        let [gradients, weights] = &mut self.held.panels[self.held.rows.len() / panel_rows];
+        std::mem::swap(gradients, &mut self.gradients);
+        std::mem::swap(weights, &mut self.state.scores);
+        self.held.rows.end += panel.queries.len();
+    }
+
+    /// Adds the [held](Self::hold) panels to their keys' sums.
+    fn add_to_keys(&mut self, KeySums { first_key, sums }: &mut KeySums<'_, S::Vector>) {
+        let [rows, keys] = [&mut self.held.rows, &mut self.held.keys].map(std::mem::take);
+        for (tensor, Lines { vectors, stride }) in
+            sums.iter_mut().enumerate().filter(|_| !rows.is_empty())
+        {
+            let factors: [_; HELD * PANEL] = std::array::from_fn(|line| {
+                let panel = &self.held.panels[line / PANEL][tensor];
+                &panel.vectors[line % PANEL * panel.stride..][..keys.len()]
+            });
+            let own = &mut vectors[(keys.start - *first_key) * *stride..][..keys.len() * *stride];
+            let sums = Lines { vectors: own, stride: *stride };
+            let sizes = [rows.len(), self.state.sizes[tensor].div_ceil(S::LANES)];
+            let by_rows = self.by_rows[tensor].from(rows.start, 0);
+            lines::add_to_keys(self.state.simd, sizes, &factors, by_rows, sums);
+        }
     }
 }
