@@ -25,10 +25,13 @@
 //! | `ndarray` | the `ndarray` module |
 //! | `candle` | the `candle` module, for CPU and Metal tensors |
 //! | `candle-cuda` | the same for CUDA tensors; candle needs the toolkit to build |
+//! | `fusion` | the `fusion` module, which compiles graphs of plain operations |
 //! | `cli` | the `attn-kit` command |
 
 #[cfg(feature = "candle")]
 pub mod candle;
+#[cfg(feature = "fusion")]
+pub mod fusion;
 #[cfg(any(feature = "candle", feature = "ndarray"))]
 mod host;
 #[cfg(all(doctest, feature = "cpu"))]
@@ -39,6 +42,9 @@ mod manual {
     struct Masks;
     #[doc = include_str!("../docs/training.md")]
     struct Training;
+    #[cfg(feature = "fusion")]
+    #[doc = include_str!("../docs/fusion.md")]
+    struct Fusion;
     #[cfg(all(feature = "candle", feature = "ndarray"))]
     #[doc = include_str!("../docs/candle.md")]
     struct Adapters;

@@ -140,7 +140,7 @@ impl<'a> View<'a> {
     }
 
     /// A power of two, at most 16, that divides the first element's address.
-    pub(crate) fn alignment(&self) -> usize {
+    pub fn alignment(&self) -> usize {
         let address_bits = match self.place {
             _ if self.layout.is_empty() => 0,
             Place::Host(start) => start.addr().wrapping_add(self.byte_offset()),

@@ -126,6 +126,11 @@ impl AttentionBackend for CpuBackend {
         Features::new(list, MAX_HEAD_SIZE)
     }
 
+    #[cfg(feature = "fusion")]
+    fn fusion(&self) -> Option<&dyn attn_api::fusion::FusionBackend> {
+        Some(self)
+    }
+
     fn families(&self) -> Vec<&'static str> {
         host_families().map(|(name, _)| name).collect()
     }

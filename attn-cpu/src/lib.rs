@@ -23,6 +23,8 @@
 mod backend;
 mod block_mask;
 mod element;
+#[cfg(feature = "fusion")]
+mod fusion;
 mod interpret;
 mod kernel;
 mod operations;

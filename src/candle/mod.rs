@@ -19,6 +19,8 @@ mod cpu;
 #[cfg(feature = "candle-cuda")]
 mod cuda;
 mod error;
+#[cfg(feature = "fusion")]
+mod fusion;
 mod gradient;
 mod handover;
 mod layouts;
@@ -33,6 +35,8 @@ use candle_core::{Device, Result, Tensor};
 pub use cache::{KvCache, Step};
 pub use error::cause;
 use error::refusal;
+#[cfg(feature = "fusion")]
+pub(crate) use fusion::FusionDevice;
 pub use gradient::set_deterministic;
 use layouts::{Input, Outputs};
 use lender::Lender;

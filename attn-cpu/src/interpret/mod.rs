@@ -7,7 +7,7 @@
 mod compile;
 mod loads;
 mod math;
-mod operations;
+pub(crate) mod operations;
 
 use std::ops::Range;
 

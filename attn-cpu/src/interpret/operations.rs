@@ -7,13 +7,13 @@ use super::math;
 use crate::simd::Simd;
 
 #[inline(always)]
-pub(super) fn truth(value: bool) -> u32 {
+pub(crate) fn truth(value: bool) -> u32 {
     u32::from(value).wrapping_neg()
 }
 
 /// Words are read as `A` and written from `B`.
 #[inline(always)]
-pub(super) fn map<A: Pod, B: Pod>(out: &mut [u32], a: &[u32], function: impl Fn(A) -> B) {
+pub(crate) fn map<A: Pod, B: Pod>(out: &mut [u32], a: &[u32], function: impl Fn(A) -> B) {
     for (out, &a) in out.iter_mut().zip(a) {
         *out = cast(function(cast(a)));
     }
@@ -27,7 +27,7 @@ fn zip<A: Pod, B: Pod>(out: &mut [u32], [a, b]: [&[u32]; 2], function: impl Fn(A
 }
 
 #[inline(always)]
-pub(super) fn select(condition: &[u32], then: &[u32], otherwise: &[u32], out: &mut [u32]) {
+pub(crate) fn select(condition: &[u32], then: &[u32], otherwise: &[u32], out: &mut [u32]) {
     for (((out, condition), then), otherwise) in
         out.iter_mut().zip(condition).zip(then).zip(otherwise)
     {
@@ -37,7 +37,7 @@ pub(super) fn select(condition: &[u32], then: &[u32], otherwise: &[u32], out: &m
 
 /// `ty` is the type of `a`.
 #[inline(always)]
-pub(super) fn unary<S: Simd>(op: UnaryOp, ty: Type, a: &[u32], out: &mut [u32]) {
+pub(crate) fn unary<S: Simd>(op: UnaryOp, ty: Type, a: &[u32], out: &mut [u32]) {
     match (op, ty) {
         (UnaryOp::Neg, Type::F32) => map(out, a, |a: f32| -a),
         (UnaryOp::Neg, _) => map(out, a, i32::wrapping_neg),
@@ -59,7 +59,7 @@ pub(super) fn unary<S: Simd>(op: UnaryOp, ty: Type, a: &[u32], out: &mut [u32]) 
 
 /// `ty` is the type of `a` and `b`.
 #[inline(always)]
-pub(super) fn binary(op: BinaryOp, ty: Type, a: &[u32], b: &[u32], out: &mut [u32]) {
+pub(crate) fn binary(op: BinaryOp, ty: Type, a: &[u32], b: &[u32], out: &mut [u32]) {
     let both = [a, b];
     match (op, ty) {
         (BinaryOp::Add, Type::F32) => zip(out, both, |a: f32, b| a + b),
