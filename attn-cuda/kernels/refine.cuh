@@ -34,7 +34,8 @@ DEVICE int survey_tile(const Params& p, const Expression& expression, Item item,
     return seen;
 }
 
-// One block rewrites one list. Its item's `partial` is where the new list starts in `refined`.
+// One block rewrites one list. Its item's `partial` is where the new list starts in `refined`, and its
+// `first_tile` the runs that there is room for.
 extern "C" __global__ void __launch_bounds__(32 * REFINE_WARPS)
 refine_lists(const Params p, const __grid_constant__ Expression expression, int2* refined) {
     __shared__ int surveys[REFINE_WARPS];
@@ -43,7 +44,12 @@ refine_lists(const Params p, const __grid_constant__ Expression expression, int2
     int2* list = refined + item.partial;
     int2 header{0, 0}, open{0, -1};
     const auto append = [&](int start, int end, bool is_masked) {
-        if (open.y != start || (open.x & 1) != is_masked) {
+        const bool continues = open.y == start && (open.x & 1) == is_masked;
+        if (!continues && header.y == item.first_tile) {
+            // The last run takes all the rest, gaps included, under the mask.
+            start = open.y;
+            open.x |= 1;
+        } else if (!continues) {
             open.x = 2 * start + is_masked;
             ++header.y;
         }

@@ -120,3 +120,14 @@ fn a_missing_device_is_named() {
     let error = CudaBackend::new(usize::MAX).unwrap_err();
     assert!(matches!(error, Error::Unavailable { .. }), "{error}");
 }
+
+#[test]
+fn gradients_are_right_past_the_runs_that_a_refined_list_holds() {
+    let Some(backend) = open() else { return };
+    const KEYS: usize = 600 * 256;
+    let keep = Vec::from_iter((0..KEYS).map(|key| f32::from(key % 256 == 5)));
+    let keep = HostTensor::from_f32(DType::Bool, &[KEYS], &keep).unwrap();
+    let case = Case::random([1, 1, 1, 3, KEYS, 8], DType::F16, 3).unwrap().mask_tensor(keep);
+    let case = case.random_d_out(4).unwrap();
+    case.judge(&case.run(&backend).unwrap()).unwrap();
+}

@@ -156,7 +156,7 @@ impl Work {
             Item::new(&problem.sequence(tile.sequence()), tile.head(), tile.index() * tiling.rows())
         };
 
-        let mut lister = Lister::new(problem, schedule.runs(), variant.refines_lists());
+        let mut lister = Lister::new(problem, schedule.runs(), variant);
         for scheduled in schedule.items() {
             let tile = scheduled.row_tile();
             let mut item = item_of(tile);
@@ -200,18 +200,30 @@ pub(super) struct Lister<'a> {
     has_mask: bool,
     /// Whether a refined list depends on the sequence, and on the head. `None` if none is refined.
     refined_by: Option<(bool, bool)>,
+    /// The most runs that refining may add to a list.
+    most_new_runs: usize,
     /// The start and the tiles of each list.
     written: HashMap<Range<usize>, (u32, u32)>,
     refined: HashMap<(u32, usize, usize), u32>,
 }
 
 impl<'a> Lister<'a> {
-    pub(super) fn new(problem: &Problem, runs: &'a [TileRun], refines: bool) -> Self {
+    pub(super) fn new(problem: &Problem, runs: &'a [TileRun], variant: &Variant) -> Self {
         let varies = |coord| problem.mask_varies_with(coord);
-        let refined_by =
-            refines.then(|| (varies(Coord::Batch), varies(Coord::Head) || varies(Coord::KvHead)));
+        let refined_by = variant
+            .refines_lists()
+            .then(|| (varies(Coord::Batch), varies(Coord::Head) || varies(Coord::KvHead)));
         let has_mask = problem.mask().is_some();
-        Self { runs, has_mask, refined_by, written: HashMap::new(), refined: HashMap::new() }
+        // A limit keeps the backward pass's workspace linear in the length.
+        let most_new_runs = if variant.is_backward() { 512 } else { usize::MAX };
+        Self {
+            runs,
+            has_mask,
+            refined_by,
+            most_new_runs,
+            written: HashMap::new(),
+            refined: HashMap::new(),
+        }
     }
 
     /// Tells an item its tiles: a range of them, or under a mask program the list to read.
@@ -240,7 +252,9 @@ impl<'a> Lister<'a> {
         if start == next {
             let mut refinement = *item;
             refinement.partial = start as i32;
-            work.refined_entries += 1 + item.tiles as usize;
+            let room = own.len().saturating_add(self.most_new_runs).min(item.tiles as usize);
+            refinement.first_tile = room as u32;
+            work.refined_entries += 1 + room;
             work.refinements.push(refinement)?;
         }
         item.list = start;

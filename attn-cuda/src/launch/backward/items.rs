@@ -32,7 +32,7 @@ pub(super) fn of_queries(problem: &Problem, variant: &Variant, workers: usize) -
     // One head at a time keeps the least in L2.
     schedule.balance(problem, 0, workers);
     let mut work = Work::default();
-    let mut lister = Lister::new(problem, schedule.runs(), variant.refines_lists());
+    let mut lister = Lister::new(problem, schedule.runs(), variant);
     for scheduled in schedule.items() {
         let tile = scheduled.row_tile();
         let place = (tile.sequence(), tile.head(), tile.index() * held);
@@ -62,7 +62,7 @@ pub(super) fn of_keys(
     let mut schedule = KeySchedule::new(problem, Tiling::new(variant.shape.keys, held))?;
     schedule.balance(workers);
     let (mut work, mut later) = (Work::default(), Items::default());
-    let mut lister = Lister::new(problem, schedule.runs(), variant.refines_lists());
+    let mut lister = Lister::new(problem, schedule.runs(), variant);
     for scheduled in schedule.items() {
         let mut heads = schedule.heads(scheduled).enumerate().peekable();
         while let Some((link, (head, runs))) = heads.next() {

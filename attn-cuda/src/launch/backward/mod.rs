@@ -77,7 +77,8 @@ pub(crate) fn prepare(
         cleared_bytes,
         queue: upload.finish(stream, problem)?,
     };
-    let choice = selections[0].choice();
+    let shared_bytes = selections.iter().map(|selection| selection.variant.shape.shared_bytes);
+    let choice = selections[0].choice().with_shared_memory(shared_bytes.fold(0, usize::max));
     let choice = if is_deterministic { choice.with_determinism() } else { choice };
     Ok(Prepared::backward(problem, choice, backward)
         .with_workspace(cleared_start.saturating_add(cleared_bytes)))
