@@ -1,6 +1,9 @@
 //! A C library through which `benches/peers/gpu.py` runs this backend on PyTorch's own tensors, so
 //! that it and its peers are timed in turn, in one process, on the same data.
 
+#[path = "peer_bridge/serving.rs"]
+mod serving;
+
 use std::cell::RefCell;
 use std::error::Error;
 use std::ffi::{CStr, CString, c_char};
@@ -60,6 +63,7 @@ impl TorchTensor {
             "torch.float16" => DType::F16,
             "torch.bfloat16" => DType::BF16,
             "torch.float8_e4m3fn" => DType::F8E4M3,
+            "torch.int8" => DType::I8,
             "torch.bool" => DType::Bool,
             other => return Err(format!("no support for {other}").into()),
         };

@@ -54,3 +54,12 @@ DEVICE void store_row(Output* target, i64 stride, const float (&out)[N], int r, 
         }
     }
 }
+
+// Multiplies each key's scores or weights by its scale, if the keys are quantised.
+DEVICE void scale_columns(float (&s)[SCORES], const float* scales) {
+    UNROLL for (int i = 0; IS_QUANTISED && i < SCORES; i += 2) {
+        const float2 pair = *reinterpret_cast<const float2*>(scales + column_of(i) + 2 * (lane() % 4));
+        s[i] *= pair.x;
+        s[i + 1] *= pair.y;
+    }
+}

@@ -3,7 +3,7 @@
 constexpr int THREADS = 32 * WARPS;
 
 // Eight threads copy one row.
-constexpr int ROWS_AT_ONCE = THREADS / 8;
+[[maybe_unused]] constexpr int ROWS_AT_ONCE = THREADS / 8;
 
 // Starts a copy of 16 bytes, or of zeros.
 DEVICE void copy_chunk(void* target, const void* source, bool is_read) {
@@ -11,32 +11,38 @@ DEVICE void copy_chunk(void* target, const void* source, bool is_read) {
                  :: "r"(shared_address(target)), "l"(source), "r"(is_read ? 16 : 0) : "memory");
 }
 
+// Starts a copy of a float, or of 0.
+DEVICE void copy_word(u32 target, const float* source, bool is_read) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(target), "l"(source), "r"(is_read ? 4 : 0) : "memory");
+}
+
 // Copies this thread's part of a row, with zeros for the padding and for a row that does not exist.
-template <int SIZE, int PITCH>
-DEVICE void copy_row(char* target, const Input* source, i64 stride, bool exists) {
+// 8-bit codes are widened to `Wide`.
+template <int SIZE, int PITCH, class Wide = Weight, class T>
+DEVICE void copy_row(char* target, const T* source, i64 stride, bool exists) {
     constexpr int CHUNKS = PITCH / 16 - 1;
-    if constexpr (IS_VECTORISED && !IS_FP8) {
+    if constexpr (IS_VECTORISED && sizeof(T) > 1) {
         UNROLL for (int first = 0; first < CHUNKS; first += 8) {
             const int chunk = first + threadIdx.x % 8;
             if (first + 8 > CHUNKS && chunk >= CHUNKS) continue;
             const bool is_read = exists && ((first + 8) * CHUNK <= SIZE || chunk * CHUNK < SIZE);
             copy_chunk(target + 16 * chunk, source + chunk * CHUNK, is_read);
         }
-    } else if constexpr (IS_VECTORISED && IS_FP8) {
+    } else if constexpr (IS_VECTORISED && sizeof(Wide) == 2) {
         UNROLL for (int first = 0; first < CHUNKS; first += 8) {
             const int chunk = first + threadIdx.x % 8;
             uint2 words{0, 0};
             if (exists && chunk * CHUNK < SIZE) words = __ldg(reinterpret_cast<const uint2*>(source) + chunk);
-            const auto element = [&](int n) { return widen(f8e4m3{(unsigned char)((n < 4 ? words.x : words.y) >> n % 4 * 8)}); };
-            const auto pair = [&](int n) { return pack<Weight>(element(n), element(n + 1)); };
-            if (chunk < CHUNKS) reinterpret_cast<uint4*>(target)[chunk] = {pair(0), pair(2), pair(4), pair(6)};
+            if (chunk >= CHUNKS) continue;
+            reinterpret_cast<uint4*>(target)[chunk] = {widen_pair<Wide, T, 0, 1>(words.x), widen_pair<Wide, T, 2, 3>(words.x),
+                                                       widen_pair<Wide, T, 0, 1>(words.y), widen_pair<Wide, T, 2, 3>(words.y)};
         }
     } else {
 #pragma unroll 4
         for (int feature = threadIdx.x % 8; feature < CHUNKS * CHUNK; feature += 8) {
-            const Input element = exists && feature < SIZE ? source[feature * stride] : Input{};
-            if constexpr (IS_FP8) reinterpret_cast<Weight*>(target)[feature] = narrow<Weight>(widen(element));
-            else reinterpret_cast<Input*>(target)[feature] = element;
+            const T element = exists && feature < SIZE ? source[feature * stride] : T{};
+            if constexpr (sizeof(T) == 1) reinterpret_cast<Wide*>(target)[feature] = narrow<Wide>(widen(element));
+            else reinterpret_cast<T*>(target)[feature] = element;
         }
     }
 }

@@ -19,9 +19,9 @@ DEVICE void load_matrices_transposed(u32 (&words)[4], u32 address) {
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
-DEVICE void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+template <class T = Weight> DEVICE void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
     if constexpr (IS_TF32) MMA("m16n8k8.row.col.f32.tf32.tf32");
-    else if constexpr (SAME<Weight, f16>) MMA("m16n8k16.row.col.f32.f16.f16");
+    else if constexpr (SAME<T, f16>) MMA("m16n8k16.row.col.f32.f16.f16");
     else MMA("m16n8k16.row.col.f32.bf16.bf16");
 }
 
@@ -85,23 +85,40 @@ DEVICE void multiply_keys(float (&s)[FRAGMENTS][SCORES], u32 queries, u32 keys) 
     }
 }
 
-// out += P V for 16-bit values. Weights packed in pairs are already the left operand.
+// The weights of 16 keys, which packed in pairs are already the left operand. With a quantised value's
+// scale in them they need the range of bf16, and then a second part to be as exact as f16.
+struct Weights {
+    static constexpr bool HAS_LOW = !SAME<Value, Weight>;
+    u32 high[4], low[4];
+
+    DEVICE void set(const float* s) {
+        UNROLL for (int n = 0; n < 4; ++n) {
+            const float a = s[2 * n], b = s[2 * n + 1];
+            high[n] = pack<Value>(a, b);
+            if (HAS_LOW) low[n] = pack<bf16>(a - __uint_as_float(high[n] << 16), b - __uint_as_float(high[n] & 0xffff0000));
+        }
+    }
+
+    DEVICE void multiply(float* sums, u32 b0, u32 b1) const {
+        mma<Value>(sums, high, b0, b1);
+        if (HAS_LOW) mma<Value>(sums, low, b0, b1);
+    }
+};
+
+// out += P V for 16-bit values.
 template <int PITCH, int FRAGMENTS, int OUTPUTS, class Half>
 DEVICE void multiply_values(float (&out)[FRAGMENTS][OUTPUTS], const float (&s)[FRAGMENTS][SCORES],
                             const Half* values) {
     const u32 address = shared_address(values) + lane() % 16 * PITCH + lane() / 16 * 16;
     UNROLL for (int step = 0; step < KEYS / 16; ++step) {
-        u32 weights[FRAGMENTS][4];
-        UNROLL for (int n = 0; n < 4 * FRAGMENTS; ++n) {
-            const float* pair = s[n / 4] + 8 * step + 2 * (n % 4);
-            weights[n / 4][n % 4] = pack<Half>(pair[0], pair[1]);
-        }
+        Weights weights[FRAGMENTS];
+        UNROLL for (int f = 0; f < FRAGMENTS; ++f) weights[f].set(s[f] + 8 * step);
         UNROLL for (int pair = 0; pair < OUTPUTS / 8; ++pair) {
             u32 v[4];
             load_matrices_transposed(v, address + 16 * step * PITCH + 32 * pair);
             UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
-                mma(out[f] + 8 * pair, weights[f], v[0], v[1]);
-                mma(out[f] + 8 * pair + 4, weights[f], v[2], v[3]);
+                weights[f].multiply(out[f] + 8 * pair, v[0], v[1]);
+                weights[f].multiply(out[f] + 8 * pair + 4, v[2], v[3]);
             }
         }
     }

@@ -6,6 +6,7 @@
 using i64 = long long;
 using u64 = unsigned long long;
 using u32 = unsigned int;
+using i8 = signed char;
 
 struct f16 { unsigned short bits; };
 struct bf16 { unsigned short bits; };
@@ -15,7 +16,7 @@ template <class A, class B> constexpr bool SAME = false;
 template <class A> constexpr bool SAME<A, A> = true;
 
 #define INF __int_as_float(0x7f800000)
-constexpr float LOG2_E = 1.4426950408889634f;
+[[maybe_unused]] constexpr float LOG2_E = 1.4426950408889634f;
 constexpr u32 ALL_LANES = 0xffffffff;
 
 constexpr __device__ int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -27,6 +28,7 @@ DEVICE int lane() { return threadIdx.x & 31; }
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
 DEVICE float widen(float value) { return value; }
+DEVICE float widen(i8 value) { return value; }
 DEVICE float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
 
 DEVICE float widen(f16 value) {

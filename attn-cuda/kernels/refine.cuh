@@ -40,6 +40,7 @@ extern "C" __global__ void __launch_bounds__(32 * REFINE_WARPS)
 refine_lists(const Params p, const __grid_constant__ Expression expression, int2* refined) {
     __shared__ int surveys[REFINE_WARPS];
     const Item item = p.items[blockIdx.x];
+    if (IS_UPDATABLE && item.rows == 0) return;
     const int warp = threadIdx.x / 32;
     int2* list = refined + item.partial;
     int2 header{0, 0}, open{0, -1};

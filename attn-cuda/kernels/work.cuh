@@ -12,7 +12,11 @@ struct Tensor {
 
 struct alignas(16) Item {
     int sequence, head, row, partial;
-    int first_tile, tiles, list, value_tile;
+    int first_tile, tiles, list;
+    union {
+        int value_tile;
+        struct { short part, parts; } split;
+    };
     int q_batch, q_start, rows, q_len;
     int kv_batch, kv_start, kv_len, q_offset;
 };
@@ -30,6 +34,13 @@ struct Params {
     int units, last_units, splits, fold_bits;
     float scale, dropout_factor;
     int zero[2];
+    Tensor kv_scales[2];
+    const u32* pages;
+    const int* out_heads;
+    u32* arrivals;
+    u32 page_size, page_multiplier, page_shift, page_ids;
+    int box_keys, q_positions;
+    u32 cleared_strips, evicts_first;
 };
 
 constexpr bool IS_FP8 = SAME<Input, f8e4m3>;
@@ -116,19 +127,36 @@ struct TileCursor {
 // One folded row of an item.
 struct Row {
     int query, head;
+#if HAS_HEADS
+    // Below 0 for an inactive head, whose rows count as padding that is never stored.
+    int mapped_head;
+
+    DEVICE int out_head() const { return mapped_head; }
+#else
+    DEVICE int out_head() const { return head; }
+#endif
 
     DEVICE Row() {}
 
     DEVICE Row(const Params& p, const Item& item, int tile_row) {
         query = query_of(p, item.row + tile_row);
         head = item.head + item.row + tile_row - query * p.fold;
+#if HAS_HEADS
+        mapped_head = __ldg(p.out_heads + head);
+#endif
     }
 
-    DEVICE bool is_stored(const Item& item) const { return query < item.rows; }
-    DEVICE bool is_used(const Item& item) const { return query < item.q_len; }
+    DEVICE bool is_active() const { return !HAS_HEADS || out_head() >= 0; }
+    DEVICE bool is_stored(const Item& item) const { return query < item.rows && is_active(); }
+    DEVICE bool is_used(const Item& item) const { return query < item.q_len && is_active(); }
 
     template <class T> DEVICE T* in(const Tensor& tensor, const Item& item) const {
         return tensor.at<T>(item.q_batch, head, item.q_start + query);
+    }
+
+    // `in`, for the output and the LSE, which may be compact.
+    template <class T> DEVICE T* in_output(const Tensor& tensor, const Item& item) const {
+        return tensor.at<T>(item.q_batch, out_head(), item.q_start + query);
     }
 
     DEVICE At at(const Params& p, const Item& item, int key = 0) const {
@@ -147,6 +175,22 @@ struct Row {
 // The first key of an item's sequence and head, in K or V.
 DEVICE const Input* first_key(const Tensor& tensor, const Params& p, const Item& item) {
     return tensor.at<Input>(item.kv_batch, u32(item.head) / p.group, item.kv_start);
+}
+
+// Where a key lies in K, V and their scales.
+struct KeyPlace {
+    int batch, position;
+
+    template <class T> DEVICE const T* in(const Tensor& tensor, int kv_head) const {
+        return tensor.at<T>(batch, kv_head, position);
+    }
+};
+
+// The key must exist. A paged item's `kv_start` is where its table starts.
+DEVICE KeyPlace locate(const Params& p, const Item& item, u32 key) {
+    if (!IS_PAGED) return {item.kv_batch, int(item.kv_start + key)};
+    const u32 page = __umulhi(2 * key, p.page_multiplier) >> p.page_shift;
+    return {int(__ldg(p.pages + item.kv_start + page)), int(key - page * p.page_size)};
 }
 
 // A row's softmax denominator is `sum * exp(peak)`. The two stay apart, since in f32 a large peak

@@ -3,14 +3,18 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use attn_api::backend::{BackwardProblem, Prepared, Problem};
-use attn_api::{AttentionBackend, Feature, Features, Hints, Memory, Result, View};
+use attn_api::backend::{
+    AppendProblem, BackwardProblem, CopyProblem, MergeProblem, Prepared, PreparedOperation, Problem,
+};
+use attn_api::{
+    AttentionBackend, Error, Feature, Features, Hints, Layout, Memory, Result, View, ViewMut,
+};
 use cudarc::driver::CudaStream;
 
 use crate::device::Device;
 use crate::errors::DriverResult;
-use crate::select::{self, Family, Pass};
-use crate::{CudaMemory, NAME, launch, timing};
+use crate::select::{self, Family};
+use crate::{CudaMemory, Graph, NAME, launch, timing};
 
 /// Attention on one NVIDIA GPU, in the order of one stream.
 ///
@@ -52,6 +56,31 @@ impl CudaBackend {
         CudaMemory::borrowed(&self.stream, pointer, bytes)
     }
 
+    /// Enqueues a copy of `bytes` over a tensor with no gaps, such as an input of a [`Graph`].
+    pub fn write(&self, target: ViewMut<'_>, bytes: &[u8]) -> Result<()> {
+        let (view, layout) = (target.as_view(), target.layout());
+        let (memory, offset) = CudaMemory::behind(&view, &self.stream)
+            .ok_or_else(|| Error::WrongDevice { tensor: "target", backend: NAME.into() })?;
+        let packed = Layout::new(layout.dtype(), layout.shape())?;
+        let refuse = |reason| Err(Error::InvalidTensor { tensor: "target", reason });
+        if layout.strides() != packed.strides() && !layout.is_empty() {
+            return refuse("its elements must lie in order, with no gaps".into());
+        }
+        if bytes.len() != packed.byte_len() {
+            return refuse(format!("it holds {} bytes, not {}", packed.byte_len(), bytes.len()));
+        }
+        memory.write(offset, bytes)
+    }
+
+    /// Records the runs of this backend's plans that `work` makes on this thread, instead of
+    /// enqueuing them. Anything else that `work` does, such as planning or reading, happens at once.
+    ///
+    /// The graph keeps each run's tensors and scalars. To change lengths and page tables between
+    /// replays, plan [with a capacity](Hints::with_capacity) and [update](attn_api::Plan::update).
+    pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        Graph::capture(&self.stream, work)
+    }
+
     /// Waits for all that was enqueued, and reports any failure in it.
     pub fn synchronize(&self) -> Result<()> {
         self.stream.synchronize().while_doing("waiting for the stream")
@@ -72,8 +101,14 @@ pub(crate) fn features() -> Features {
         Lse,
         Dropout,
         Backward,
+        Paged,
+        QuantisedKeys,
+        InactiveHeads,
+        Append,
+        CopyPages,
+        Merge,
     ];
-    Features::new(inputs.into_iter().chain(options), 512)
+    Features::new(inputs.into_iter().chain(options), 576)
 }
 
 impl AttentionBackend for CudaBackend {
@@ -94,13 +129,24 @@ impl AttentionBackend for CudaBackend {
     }
 
     fn plan(&self, problem: &Problem, hints: &Hints) -> Result<Prepared> {
-        let selection = select::select(Pass::Forward(problem), hints, self.device.target)?;
-        launch::forward::prepare(&self.device, &self.stream, problem, hints, &selection)
+        launch::forward::prepare(&self.device, &self.stream, problem, hints)
     }
 
     fn plan_backward(&self, problem: &BackwardProblem, hints: &Hints) -> Result<Prepared> {
         let selections = select::select_backward(problem, hints, self.device.target)?;
         launch::backward::prepare(&self.device, &self.stream, problem, hints, &selections)
+    }
+
+    fn plan_append(&self, problem: &AppendProblem) -> Result<PreparedOperation<AppendProblem>> {
+        launch::cache::prepare_append(&self.device, &self.stream, problem)
+    }
+
+    fn plan_copy(&self, problem: &CopyProblem) -> Result<PreparedOperation<CopyProblem>> {
+        launch::cache::prepare_copy(&self.device, &self.stream, problem)
+    }
+
+    fn plan_merge(&self, problem: &MergeProblem) -> Result<PreparedOperation<MergeProblem>> {
+        launch::cache::prepare_merge(&self.device, &self.stream, problem)
     }
 
     fn families(&self) -> Vec<&'static str> {
@@ -111,7 +157,7 @@ impl AttentionBackend for CudaBackend {
     }
 
     fn reaches(&self, tensor: &View<'_>) -> bool {
-        CudaMemory::address_of(tensor, &self.stream).is_some()
+        CudaMemory::behind(tensor, &self.stream).is_some()
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {

@@ -25,6 +25,8 @@ pub(crate) struct Device {
     pub(crate) multiprocessors: usize,
     disk: DiskCache,
     loaded: Mutex<HashMap<Variant, Arc<Entry>>>,
+    /// Those that are no variant, by their source.
+    modules: Mutex<HashMap<String, Module>>,
 }
 
 /// A lock for each variant, so that different ones compile at once and each compiles once.
@@ -32,13 +34,25 @@ type Entry = Mutex<Option<Arc<Kernels>>>;
 
 /// One compiled variant.
 pub(crate) struct Kernels {
-    context: Arc<CudaContext>,
-    module: Arc<CudaModule>,
+    module: Module,
     /// The blocks of a main kernel that the whole GPU runs at once.
     pub(crate) resident_blocks: usize,
 }
 
 impl Kernels {
+    pub(crate) fn named(&self, name: &str) -> Result<CudaFunction> {
+        self.module.named(name)
+    }
+}
+
+/// One compiled source.
+#[derive(Clone)]
+pub(crate) struct Module {
+    context: Arc<CudaContext>,
+    module: Arc<CudaModule>,
+}
+
+impl Module {
     pub(crate) fn named(&self, name: &str) -> Result<CudaFunction> {
         self.context
             .bind_to_thread()
@@ -92,6 +106,7 @@ impl Device {
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             disk: DiskCache::from_environment(),
             loaded: Mutex::default(),
+            modules: Mutex::default(),
             context,
         })
     }
@@ -103,20 +118,36 @@ impl Device {
         if let Some(kernels) = &*entry {
             return Ok(kernels.clone());
         }
-        let (source, architecture) = (codegen::source(variant, pass), self.target.architecture);
-        let key = disk_cache::key(&[&compiler::settings(architecture)?, &source]);
-        let compile = || Compiled::new(&source, architecture);
+        let module = self.load(variant.family.name(), &codegen::source(variant, pass))?;
+        let kernels = self.measure(variant, module).while_doing("setting a kernel up")?;
+        Ok(entry.insert(Arc::new(kernels)).clone())
+    }
+
+    /// The kernels of any other source. `name` starts the names of its dumped files.
+    pub(crate) fn module(&self, name: &str, source: &str) -> Result<Module> {
+        if let Some(module) = lock(&self.modules).get(source) {
+            return Ok(module.clone());
+        }
+        let module = self.load(name, source)?;
+        Ok(lock(&self.modules).entry(source.into()).or_insert(module).clone())
+    }
+
+    fn load(&self, name: &str, source: &str) -> Result<Module> {
+        let architecture = self.target.architecture;
+        let key = disk_cache::key(&[&compiler::settings(architecture)?, source]);
+        let compile = || Compiled::new(source, architecture);
         let cubin = match env::var_os("ATTN_CUDA_DUMP").filter(|folder| !folder.is_empty()) {
             Some(folder) => {
                 let compiled = compile()?;
-                let stem = Path::new(&folder).join(format!("{}-{key}", variant.family.name()));
-                dump(&stem, &source, &compiled.ptx()?)?;
+                let stem = Path::new(&folder).join(format!("{name}-{key}"));
+                dump(&stem, source, &compiled.ptx()?)?;
                 compiled.cubin()?
             }
             None => self.disk.get_or_compile(&key, || compile()?.cubin())?,
         };
         let action = "loading a kernel, which needs a driver as new as NVRTC's major version";
-        Ok(entry.insert(Arc::new(self.load(variant, cubin).while_doing(action)?)).clone())
+        let module = self.context.load_module(Ptx::from_binary(cubin)).while_doing(action)?;
+        Ok(Module { context: self.context.clone(), module })
     }
 
     /// [`kernels`](Self::kernels) for each kernel of a backward pass. New ones compile side by side.
@@ -139,21 +170,20 @@ impl Device {
         })
     }
 
-    fn load(&self, variant: &Variant, cubin: Vec<u8>) -> Result<Kernels, DriverError> {
-        let (module, shape) = (self.context.load_module(Ptx::from_binary(cubin))?, &variant.shape);
-        let main =
-            module.load_function(if variant.is_backward() { "backward" } else { "forward" })?;
+    fn measure(&self, variant: &Variant, module: Module) -> Result<Kernels, DriverError> {
+        let shape = &variant.shape;
+        let main = module.module.load_function(if variant.is_backward() {
+            "backward"
+        } else {
+            "forward"
+        })?;
         let allowance = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         main.set_attribute(allowance, shape.shared_bytes as i32)?;
         let threads = shape.block().0 as u32;
         let blocks = main
             .occupancy_max_active_blocks_per_multiprocessor(threads, shape.shared_bytes, None)?
             .max(1);
-        Ok(Kernels {
-            context: self.context.clone(),
-            module,
-            resident_blocks: blocks as usize * self.multiprocessors,
-        })
+        Ok(Kernels { module, resident_blocks: blocks as usize * self.multiprocessors })
     }
 }
 

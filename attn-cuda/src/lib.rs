@@ -14,6 +14,7 @@ mod compiler;
 mod device;
 mod disk_cache;
 mod errors;
+mod graph;
 mod kernel_code;
 mod launch;
 mod libraries;
@@ -22,6 +23,7 @@ mod select;
 mod timing;
 
 pub use backend::CudaBackend;
+pub use graph::Graph;
 pub use kernel_code::KernelCode;
 pub use memory::CudaMemory;
 

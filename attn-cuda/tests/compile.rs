@@ -5,7 +5,9 @@ use std::io::Write;
 
 use attn_api::backend::{BackwardProblem, Problem};
 use attn_api::expr::Table;
-use attn_api::{Attention, DType, Error, Gradients, Hints, Layout, Tensors, View, ViewMut};
+use attn_api::{
+    Attention, Capacity, DType, Error, Gradients, Hints, Layout, PageTables, Tensors, View, ViewMut,
+};
 use attn_cuda::KernelCode;
 use attn_sparse::masks::Documents;
 
@@ -18,6 +20,16 @@ enum Options {
     Masks,
 }
 
+/// What a forward pass that has no fp8 queries reads its keys from.
+#[derive(Clone, Copy, Debug)]
+enum Cache {
+    None,
+    /// Pages, with inactive heads and a capacity.
+    Paged,
+    /// Pages of codes, with the values in the keys if they fit.
+    Quantised(DType),
+}
+
 #[derive(Clone, Copy, Debug)]
 struct Sample {
     architecture: u32,
@@ -25,6 +37,7 @@ struct Sample {
     sizes: (usize, usize),
     queries: usize,
     options: Options,
+    cache: Cache,
     /// Elements by which Q is off its alignment.
     offset: usize,
     is_backward: bool,
@@ -37,6 +50,7 @@ impl Sample {
         sizes: (128, 128),
         queries: 4096,
         options: Options::None,
+        cache: Cache::None,
         offset: 0,
         is_backward: false,
     };
@@ -64,6 +78,9 @@ impl Sample {
                 .mask_tensor(per_score(DType::Bool)),
         };
         let (k, v) = (input(&[1, 2, 4096, head]), input(&[1, 2, 4096, value]));
+        if !self.is_backward && dtype != DType::F8E4M3 && !matches!(self.cache, Cache::None) {
+            return Ok(vec![self.cached_code(attention, q, out, hints)?]);
+        }
         if !self.is_backward || dtype == DType::F8E4M3 {
             let problem = Problem::new(&attention, Tensors::new(q, k, v, out))?;
             return Ok(vec![KernelCode::new(&problem, hints, self.architecture)?]);
@@ -79,6 +96,36 @@ impl Sample {
             hints,
             self.architecture,
         )
+    }
+
+    fn cached_code(
+        &self,
+        attention: Attention<View<'_>>,
+        q: View<'_>,
+        out: ViewMut<'_>,
+        hints: &Hints,
+    ) -> attn_api::Result<KernelCode> {
+        let (head, value) = self.sizes;
+        let pool = |dtype, size| View::placeholder(Layout::new(dtype, &[64, 2, 64, size]).unwrap());
+        let attention = attention.paged(&PageTables::new(64, [Vec::from_iter(0..64)], &[4096])?);
+        let mut hints = hints.clone();
+        let (attention, k, v) = match self.cache {
+            Cache::Quantised(code) => {
+                let (k, scales) = (pool(code, head), pool(DType::F32, 1));
+                let attention = attention.kv_scales(scales, scales);
+                match k.narrow(3, 0, value) {
+                    Ok(v) => (attention.values_in_keys(), k, v),
+                    Err(_) => (attention, k, pool(code, value)),
+                }
+            }
+            _ => {
+                hints = hints.with_capacity(Capacity::new(1, self.queries, 8192));
+                let attention = attention.active_heads(&[true, false, true, true]);
+                (attention, pool(self.dtype, head), pool(self.dtype, value))
+            }
+        };
+        let problem = Problem::new(&attention, Tensors::new(q, k, v, out))?;
+        KernelCode::new(&problem, &hints, self.architecture)
     }
 
     /// `None` where NVRTC is missing and not required.
@@ -115,13 +162,19 @@ fn pairwise<const N: usize>(sizes: [usize; N]) -> Vec<[usize; N]> {
 #[test]
 fn a_pairwise_sample_compiles_cleanly() {
     let mut families = HashSet::new();
-    for [a, b, c, d, e, f, g] in pairwise([4, 4, 5, 2, 3, 2, 2]) {
+    for [a, b, c, d, e, f, g, h] in pairwise([4, 4, 5, 2, 3, 2, 2, 4]) {
         let sample = Sample {
             architecture: [75, 86, 120, 90][a],
             dtype: [DType::F32, DType::F16, DType::BF16, DType::F8E4M3][b],
             sizes: [(3, 1), (512, 320), (40, 100), (192, 128), (64, 64)][c],
             queries: [1, 4096][d],
             options: [Options::None, Options::Scores, Options::Masks][e],
+            cache: [
+                Cache::None,
+                Cache::Paged,
+                Cache::Quantised(DType::F8E4M3),
+                Cache::Quantised(DType::I8),
+            ][h],
             offset: [1, 0][f],
             is_backward: [false, true][g],
         };
@@ -135,12 +188,31 @@ fn a_pairwise_sample_compiles_cleanly() {
 }
 
 #[test]
+fn decode_kernels_keep_to_their_registers() {
+    let decode = Sample { queries: 1, cache: Cache::Paged, ..Sample::PLAIN };
+    let [fp8, int8] = [DType::F8E4M3, DType::I8].map(Cache::Quantised);
+    for sample in [
+        Sample { sizes: (576, 512), ..decode },
+        Sample { architecture: 80, cache: fp8, queries: 32, ..decode },
+        Sample { architecture: 86, dtype: DType::F16, sizes: (48, 80), cache: int8, ..decode },
+    ] {
+        let Some(kernels) = sample.compile(&Hints::new()) else { return };
+        let code = &kernels[0];
+        assert_eq!(code.choice().family(), "decode", "{sample:?}");
+        let mut spills = code.log().lines().filter(|line| line.contains("spill"));
+        let is_clean = spills.all(|line| line.contains(" 0 bytes spill stores"));
+        assert!(is_clean && !code.log().contains("warning"), "{sample:?}: {}", code.log());
+    }
+}
+
+#[test]
 fn hopper_products_are_never_serialised() {
     let plain = Sample::PLAIN;
     for sample in [
         plain,
         Sample { sizes: (64, 64), dtype: DType::F16, ..plain },
         Sample { sizes: (256, 256), ..plain },
+        Sample { cache: Cache::Paged, ..plain },
         Sample { sizes: (192, 128), options: Options::Masks, ..plain },
         Sample { sizes: (72, 40), options: Options::Scores, ..plain },
         Sample { dtype: DType::F8E4M3, ..plain },
@@ -185,10 +257,10 @@ fn impossible_requests_are_refused_before_compiling() {
     let refusal = |sample: Sample, hints: Hints| sample.code(&hints).unwrap_err().to_string();
     let (plain, family) = (Sample::PLAIN, |name| Hints::new().with_family(name));
     for (message, cause) in [
-        (refusal(Sample { sizes: (513, 8), ..plain }, Hints::new()), "513 (its limit is 512)"),
+        (refusal(Sample { sizes: (577, 8), ..plain }, Hints::new()), "577 (its limit is 576)"),
         (refusal(Sample { architecture: 80, ..plain }, family("wgmma")), "does not run on sm_80"),
         (refusal(plain, family("tf32")), "does not take bf16"),
-        (refusal(plain, family("avx2")), "its families are wgmma, mma, tf32, plain"),
+        (refusal(plain, family("avx2")), "its families are wgmma, decode, mma, tf32, plain"),
         (refusal(plain, Hints::new().with_tile(usize::MAX, usize::MAX)), "cannot fit a tile"),
         (refusal(plain, Hints::new().with_shared_memory(100)), "100 bytes of shared memory"),
     ] {

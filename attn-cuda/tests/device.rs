@@ -4,11 +4,19 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use attn_api::{Attention, AttentionBackend, DType, Error, Hints, Tensor, Tensors, View};
+use attn_api::{
+    Append, AppendTensors, Attention, AttentionBackend, Capacity, DType, Error, Hints, PageTables,
+    Pairing, Pool, Rope, Tensor, Tensors, View,
+};
 use attn_conformance::{Case, HostTensor, Suite};
 use attn_cuda::CudaBackend;
+use attn_sparse::masks;
 
 fn open() -> Option<Arc<dyn AttentionBackend>> {
+    open_cuda().map(|backend| backend as _)
+}
+
+fn open_cuda() -> Option<Arc<CudaBackend>> {
     match CudaBackend::new(0) {
         Ok(backend) => Some(Arc::new(backend)),
         Err(error) => {
@@ -85,12 +93,156 @@ fn an_fp8_scale_of_zero_weighs_keys_alike() {
     let scales = |values: [f32; 2]| HostTensor::from_f32(DType::F32, &[2], &values).unwrap();
     let case = case.input_scales([scales([0.0, 0.5]), scales([1.0; 2]), scales([1.0; 2])]);
     let mut resident = case.upload(&backend).unwrap();
-    for family in backend.families().into_iter().filter(|&family| family != "tf32") {
+    for family in
+        backend.families().into_iter().filter(|&family| !["tf32", "decode"].contains(&family))
+    {
         let mut plan = resident.plan(&Hints::new().with_family(family)).unwrap();
         resident.run(&mut plan).unwrap();
         case.judge(&resident.outputs().unwrap())
             .unwrap_or_else(|error| panic!("{family}: {error}"));
     }
+}
+
+/// Bytes of bf16 values that differ with the seed, between -2 and 2.
+fn noise(len: usize, seed: usize) -> Vec<u8> {
+    let value = |n: usize| 2.0 * ((n * n + 7919 * seed * (n + 1)) as f64).sin() as f32;
+    (0..len).flat_map(|n| ((value(n).to_bits() >> 16) as u16).to_le_bytes()).collect()
+}
+
+/// The tensors of one layer's step: an append, and then attention.
+struct Layer {
+    /// The new tokens' Q, K and V.
+    inputs: [Tensor; 3],
+    pools: [Tensor; 2],
+    rotated: Tensor,
+    out: Tensor,
+}
+
+impl Layer {
+    const PAGES: usize = 400;
+    const PAGE_SIZE: usize = 16;
+
+    fn new(cuda: &CudaBackend, tokens: usize) -> Self {
+        let random = |shape: [usize; 4], seed| {
+            let mut tensor = Tensor::zeros(cuda, DType::BF16, &shape).unwrap();
+            cuda.write(tensor.view_mut(), &noise(shape.iter().product(), seed)).unwrap();
+            tensor
+        };
+        let rows = |heads| random([1, heads, tokens, 64], 0);
+        let pools = [1, 2].map(|seed| random([Self::PAGES, 2, Self::PAGE_SIZE, 64], seed));
+        Self { inputs: [8, 2, 2].map(rows), pools, rotated: rows(8), out: rows(8) }
+    }
+
+    fn append(&mut self) -> AppendTensors<'_> {
+        let ([q, k, v], [keys, values]) = (&self.inputs, &mut self.pools);
+        AppendTensors::new(k.view(), Pool::new(keys.view_mut()))
+            .values(v.view(), Pool::new(values.view_mut()))
+            .queries(q.view(), self.rotated.view_mut())
+    }
+
+    fn attend(&mut self) -> Tensors<'_> {
+        let [k, v] = self.pools.each_ref().map(Tensor::view);
+        Tensors::new(self.rotated.view(), k, v, self.out.view_mut())
+    }
+
+    /// Sequences with these numbers of new tokens and of keys, on pages that differ with the seed.
+    fn step(sequences: &[(usize, usize)], seed: usize) -> (Append, Attention<View<'static>>) {
+        let mut pages = (0..).map(|n| ((37 * n + 11 * seed) % Self::PAGES) as u32);
+        let (mut tables, mut lens, mut bounds) = (vec![], vec![], vec![0]);
+        let (mut slots, mut positions) = (vec![], vec![]);
+        for &(new, len) in sequences {
+            let table = Vec::from_iter(pages.by_ref().take(len.div_ceil(Self::PAGE_SIZE)));
+            let slot = |n| {
+                table[n / Self::PAGE_SIZE] * Self::PAGE_SIZE as u32 + (n % Self::PAGE_SIZE) as u32
+            };
+            slots.extend((len - new..len).map(slot));
+            positions.extend(len - new..len);
+            bounds.push(slots.len());
+            tables.push(table);
+            lens.push(len);
+        }
+        let tables = PageTables::new(Self::PAGE_SIZE, tables, &lens).unwrap();
+        let append = Append::new(&slots).rope(&Rope::new(Pairing::Halves, 64, 1e4), &positions);
+        (append, Attention::new().causal().ragged_queries(&bounds).paged(&tables))
+    }
+}
+
+#[test]
+fn a_graph_follows_its_plans_as_lengths_and_pages_change() {
+    let Some(cuda) = open_cuda() else { return };
+    let backend: Arc<dyn AttentionBackend> = cuda.clone();
+    let decode: [&[_]; 4] = [
+        &[(1, 1), (1, 16), (1, 40)],
+        &[(1, 2), (1, 17), (1, 3000)],
+        &[(1, 2000), (1, 1999), (1, 2001)],
+        &[(1, 5), (1, 1), (1, 700)],
+    ];
+    let mixed: [&[_]; 4] = [
+        &[(1, 9), (99, 99)],
+        &[(100, 3000)],
+        &[(1, 2500), (9, 1500), (88, 300), (2, 2000)],
+        &[(50, 50), (50, 51)],
+    ];
+    let runs = [(decode, 3, 1, false), (mixed, 100, 100, false), (mixed, 100, 100, true)];
+    for (steps, tokens, queries, is_masked) in runs {
+        let step = |n: usize| {
+            let (append, attention) = Layer::step(steps[n], n);
+            let stripes = masks::from_expr(|at| (at.kv() / 200 % 3).ne(1));
+            (append, if is_masked { attention.mask(stripes) } else { attention })
+        };
+        let [mut replayed, mut eager] = [(); 2].map(|()| Layer::new(&cuda, tokens));
+        let (append, attention) = step(0);
+        let hints = Hints::new().with_capacity(Capacity::new(4, queries, 3000));
+        let mut append_plan = append.plan(&backend, replayed.append()).unwrap();
+        let mut plan = attention.plan_with(&backend, replayed.attend(), &hints).unwrap();
+        let before = replayed.out.to_f32().wait().unwrap();
+        let captured = cuda.capture(|| {
+            append_plan.run(replayed.append())?;
+            plan.run(&attention, replayed.attend())
+        });
+        let mut graph = captured.unwrap();
+        assert_eq!(replayed.out.to_f32().wait().unwrap(), before, "a capture runs nothing");
+
+        for n in 0..steps.len() {
+            for layer in [&mut replayed, &mut eager] {
+                for (seed, input) in layer.inputs.iter_mut().enumerate() {
+                    let bytes = noise(input.layout().len(), 3 + 3 * n + seed);
+                    cuda.write(input.view_mut(), &bytes).unwrap();
+                }
+            }
+            let (append, attention) = step(n);
+            append_plan.update(&append).unwrap();
+            plan.update(&attention, replayed.attend()).unwrap();
+            graph.replay().unwrap();
+            append.run(&backend, eager.append()).unwrap();
+            attention.run(&backend, eager.attend()).unwrap();
+
+            let [got, want] = [&replayed, &eager].map(|layer| layer.out.to_f32().wait().unwrap());
+            for (got, want) in got.into_iter().zip(want) {
+                // The two may split the keys at other places, and so round their weights apart.
+                assert!((got - want).abs() <= 0.02, "{:?}: {got} for {want}", steps[n]);
+            }
+        }
+        drop(plan);
+        assert!(graph.replay().unwrap_err().to_string().contains("has been dropped"));
+    }
+}
+
+#[test]
+fn a_capture_that_fails_leaves_the_backend_working() {
+    let Some(cuda) = open_cuda() else { return };
+    let backend: Arc<dyn AttentionBackend> = cuda.clone();
+    let (mut layer, (_, attention)) = (Layer::new(&cuda, 1), Layer::step(&[(1, 20)], 0));
+    let before = layer.out.to_f32().wait().unwrap();
+    let nested = cuda.capture(|| cuda.capture(|| Ok(())).map(drop));
+    assert!(nested.unwrap_err().to_string().contains("inside a capture"));
+    let unplanned = cuda.capture(|| attention.run(&backend, layer.attend()));
+    assert!(unplanned.unwrap_err().to_string().contains("has been dropped"));
+    let short = cuda.write(layer.out.view_mut(), &[0; 2]);
+    assert!(matches!(short, Err(Error::InvalidTensor { .. })), "{short:?}");
+
+    attention.run(&backend, layer.attend()).unwrap();
+    assert_ne!(layer.out.to_f32().wait().unwrap(), before);
 }
 
 #[test]

@@ -17,8 +17,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 forward(const Params p, const __grid_constant__ Expression expression) {
     extern __shared__ Shared shared[];
     const Item item = find_item(p, blockIdx.x);
+    if (IS_UPDATABLE && item.rows == 0) return;
     const int warp = threadIdx.x / 32, first_row = warp * WARP_ROWS;
-    const Input *k = first_key(p.k, p, item), *v = first_key(p.v, p, item);
+    const int kv_head = u32(item.head) / p.group;
 
     Row rows[WARP_ROWS];
     Mass masses[WARP_ROWS];
@@ -36,6 +37,11 @@ forward(const Params p, const __grid_constant__ Expression expression) {
     TileCursor cursor(p, item);
     for (int step = 0; step < item.tiles; ++step) {
         const int tile_key = cursor.next(), keys = min(KEYS, item.kv_len - tile_key);
+        const KeyPlace own = locate(p, item, tile_key + min(lane(), keys - 1));
+        const auto row_in = [&](const Tensor& tensor, int key) {
+            return reinterpret_cast<const Stored*>(__shfl_sync(ALL_LANES, u64(own.in<Stored>(tensor, kv_head)), key));
+        };
+        const auto scale = [&](int which) { return IS_QUANTISED ? *own.in<float>(p.kv_scales[which], kv_head) : 1.0f; };
 
         // Dot products.
         float s[WARP_ROWS]{};
@@ -43,8 +49,8 @@ forward(const Params p, const __grid_constant__ Expression expression) {
             __syncthreads();
             for (int key = warp; key < KEYS; key += WARPS) {
                 const bool exists = key < keys && first + lane() < HEAD_SIZE;
-                const i64 offset = (tile_key + key) * p.k.stride[2] + (first + lane()) * p.k.stride[3];
-                shared->keys[key][lane()] = exists ? widen(k[offset]) : 0.0f;
+                const Stored* k = row_in(p.k, key);
+                shared->keys[key][lane()] = exists ? widen(k[(first + lane()) * p.k.stride[3]]) : 0.0f;
             }
             __syncthreads();
             UNROLL for (int feature = 0; feature < 32; ++feature) {
@@ -58,7 +64,7 @@ forward(const Params p, const __grid_constant__ Expression expression) {
         float corrections[WARP_ROWS];
         UNROLL for (int r = 0; r < WARP_ROWS; ++r) {
             const At at = rows[r].at(p, item, tile_key + lane());
-            float score = s[r] * rows[r].scale(p, item);
+            float score = s[r] * scale(0) * rows[r].scale(p, item);
             score = EVALUATE(score, score, at);
             bool is_kept = lane() < keys && at.kv - at.q >= p.lower && at.kv - at.q <= p.upper;
             if (cursor.is_masked()) is_kept &= EVALUATE(mask, 0.0f, at);
@@ -67,17 +73,18 @@ forward(const Params p, const __grid_constant__ Expression expression) {
             s[r] = score == -INF ? 0.0f : fast_exp2((score - top) * LOG2_E);
             corrections[r] = Mass{masses[r].peak, 1.0f}.under(top);
             masses[r] = {top, masses[r].sum * corrections[r] + warp_sum(s[r])};
-            if (!EVALUATE(dropout, 0.0f, at)) s[r] = 0.0f;
+            s[r] = (EVALUATE(dropout, 0.0f, at) ? s[r] : 0.0f) * scale(1);
         }
 
         // Weighted values, summed by tile first so that long rows lose less.
         float sums[WARP_ROWS][LANE_FEATURES]{};
         for (int key = 0; key < keys; ++key) {
+            const Stored* v = row_in(p.v, key);
             float weights[WARP_ROWS];
             UNROLL for (int r = 0; r < WARP_ROWS; ++r) weights[r] = __shfl_sync(ALL_LANES, s[r], key);
             UNROLL for (int n = 0; n < LANE_FEATURES; ++n) {
                 const int feature = min(32 * n + lane(), VALUE_SIZE - 1);
-                const float value = widen(v[(tile_key + key) * p.v.stride[2] + feature * p.v.stride[3]]);
+                const float value = widen(v[feature * p.v.stride[3]]);
                 UNROLL for (int r = 0; r < WARP_ROWS; ++r) sums[r][n] += weights[r] * value;
             }
         }
@@ -100,7 +107,7 @@ forward(const Params p, const __grid_constant__ Expression expression) {
             const float value = rows[r].is_used(item) ? out[r][n] * factor : 0.0f;
             if (feature >= VALUE_SIZE) continue;
             if (is_split) partial[feature] = value;
-            else rows[r].in<Output>(p.out, item)[feature * p.out.stride[3]] = narrow<Output>(value);
+            else rows[r].in_output<Output>(p.out, item)[feature * p.out.stride[3]] = narrow<Output>(value);
         }
     }
 }

@@ -27,6 +27,7 @@ DEVICE int survey_blocks(const Params& p, const BlockMask& blocks, const Item& i
 extern "C" __global__ void __launch_bounds__(32)
 refine_blocks(const Params p, const BlockMask blocks, int2* refined) {
     const Item item = p.items[blockIdx.x];
+    if (IS_UPDATABLE && item.rows == 0) return;
     int2* list = refined + item.partial;
     const int runs = p.lists[item.list].y;
     int2 header{0, 0};

@@ -13,7 +13,7 @@ DEVICE void store_rows(const Params& p, const Item& item, const Softmax& softmax
         const Mass mass = softmax.mass(r, total);
         const bool has_weight = row.is_used(item) && total != 0.0f;
         if (slot == NO_PARTIAL) {
-            Output* target = row.in<Output>(p.out, item);
+            Output* target = row.in_output<Output>(p.out, item);
             const i64 stride = IS_VECTORISED ? 1 : p.out.stride[3];
             const float share = finish_row(p, item, row, mass, is_writer);
             store_row<VALUE_SIZE>(target, stride, out, r, factor * share, first_feature, has_weight);

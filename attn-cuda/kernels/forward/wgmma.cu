@@ -270,8 +270,11 @@ forward(const __grid_constant__ Params p, const __grid_constant__ Expression exp
     const int warp = uniform(threadIdx.x / 32);
     if (warp < 4) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(CONSUMERS == 2 ? 24 : 32));
-        if (threadIdx.x == 0) load_items(shared, p, maps);
+        if (IS_PAGED ? warp == 0 : threadIdx.x == 0) load_items(shared, p, maps);
         else if (warp == 1) load_values(shared, p, maps);
+#if HAS_HEADS
+        else if (warp >= 2) clear_share(p, 2 * blockIdx.x + warp - 2, 2 * gridDim.x);
+#endif
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(CONSUMERS == 2 ? 240 : 160));
 #if BANKS_IN_SHARED

@@ -33,23 +33,60 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+// True in one lane, in a way that lets the compiler keep a copy's operands uniform.
+DEVICE bool is_elected() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
 struct TensorMaps { TensorMap q, k, v; };
 
-// One thread takes items, announces them, and copies their queries and keys.
+// A paged tile comes in pieces of `box_keys` keys, none of which crosses a page, and each lane finds
+// one. Pieces past the sequence's end have no page, and repeat the first.
+DEVICE KeyPlace find_piece(const Params& p, const Item& item, int tile_key) {
+    const int key = IS_PAGED ? lane() * p.box_keys : 0;
+    return locate(p, item, key < min(KEYS, item.kv_len - tile_key) ? tile_key + key : tile_key);
+}
+
+// Under pages, the whole warp calls this. Otherwise one thread does.
+template <int BOXES>
+DEVICE void copy_keys(char* target, const TensorMap& map, Barrier& barrier, const Params& p, int kv_head, KeyPlace piece) {
+    if (!IS_PAGED) return copy_tile<BOXES, KV_BOX_BYTES>(target, map, barrier, kv_head, piece.position, piece.batch);
+    // No lane may still be waiting for the buffer when its copies start, or it could miss a whole turn.
+    __syncwarp();
+    if (lane() == 0) barrier.expect(BOXES * KV_BOX_BYTES);
+#pragma unroll 1
+    for (int n = 0, key = 0; key < KEYS; ++n, key += p.box_keys) {
+        const int page = __shfl_sync(ALL_LANES, piece.batch, n), slot = __shfl_sync(ALL_LANES, piece.position, n);
+        if (!is_elected()) continue;
+        UNROLL for (int box = 0; box < BOXES; ++box) {
+            copy_box(target + box * KV_BOX_BYTES + 128 * key, map, barrier, box * BOX_FEATURES, kv_head, slot, page);
+        }
+    }
+}
+
+// One thread takes items, announces them, and copies their queries and keys. Under pages, the rest of
+// its warp comes along to find them.
 DEVICE void load_items(Shared& shared, const Params& p, const TensorMaps& maps) {
+    const bool leads = !IS_PAGED || lane() == 0;
     Turn<ITEM_STAGES> item_turn;
     Turn<Q_STAGES> q_turn;
     Turn<STAGES> k_turn;
+    // A plan that can be updated keeps its number of items behind the counter.
+    const auto count = [&]() -> u32 { return IS_UPDATABLE ? __ldg(p.counter + 1) : p.item_count; };
     // Each item takes one ticket, so the counter is back at 0 for the next launch.
-    const auto take_ticket = [&] {
-        return p.counter ? gridDim.x + atomicInc(p.counter, p.item_count - 1) : p.item_count;
-    };
+    const auto take_ticket = [&] { return p.counter && leads ? gridDim.x + atomicInc(p.counter, count() - 1) : count(); };
 
-    for (u32 index = blockIdx.x; index < p.item_count; item_turn.advance()) {
+    for (u32 index = blockIdx.x;; item_turn.advance()) {
+        if (IS_PAGED) index = uniform(index);
+        if (index >= count()) break;
         const Item item = find_item(p, index);
-        Barrier& announced = shared.item_ring.claim(item_turn);
-        shared.items[item_turn.stage()] = item;
-        announced.arrive();
+        if (leads) {
+            Barrier& announced = shared.item_ring.claim(item_turn);
+            shared.items[item_turn.stage()] = item;
+            announced.arrive();
+        }
         if (item.tiles == 0) index = take_ticket();
 
         const int kv_head = u32(item.head) / p.group, position = item.q_start + query_of(p, item.row);
@@ -58,15 +95,16 @@ DEVICE void load_items(Shared& shared, const Params& p, const TensorMaps& maps) 
         for (int step = 0; step < item.tiles; ++step) {
             // Late enough to balance the blocks, and early enough to hide the round trip.
             if (step == max(item.tiles - 2, 0)) index = take_ticket();
-            copy_tile<HEAD_BOXES, KV_BOX_BYTES>(shared.k[k_turn.stage()], maps.k, shared.k_ring.claim(k_turn),
-                                                kv_head, item.kv_start + cursor.next(), item.kv_batch);
+            const KeyPlace piece = find_piece(p, item, cursor.next());
+            copy_keys<HEAD_BOXES>(shared.k[k_turn.stage()], maps.k, shared.k_ring.claim(k_turn), p, kv_head, piece);
             k_turn.advance();
-            if (step > 0) continue;
+            if (step > 0 || !leads) continue;
             copy_tile<HEAD_BOXES, Q_BOX_BYTES>(shared.q[q_turn.stage()], maps.q, shared.q_ring.claim(q_turn),
                                                item.head, position, item.q_batch);
             q_turn.advance();
         }
     }
+    if (!leads) return;
     Barrier& announced = shared.item_ring.claim(item_turn);
     shared.items[item_turn.stage()] = {};
     shared.items[item_turn.stage()].tiles = NO_MORE_ITEMS;
@@ -88,6 +126,7 @@ DEVICE void load_values(Shared& shared, const Params& p, const TensorMaps& maps)
 #pragma unroll 1
         for (int step = 0; step < item.tiles; ++step, v_turn.advance()) {
             const int tile_key = cursor.next();
+            const KeyPlace piece = find_piece(p, item, tile_key);
             Barrier& full = shared.v_ring.claim(v_turn);
             char* tile = shared.v[v_turn.stage()];
             // In a batch with no list, sequences end where the tensor does, and the copy pads with zeros.
@@ -95,9 +134,8 @@ DEVICE void load_values(Shared& shared, const Params& p, const TensorMaps& maps)
             if (lane() == 0 && IS_FP8) {
                 full.expect(V_BYTES);
                 copy_bytes(tile, p.value_tiles + i64(item.value_tile + tile_key / KEYS) * V_BYTES, full, V_BYTES);
-            } else if (lane() == 0) {
-                copy_tile<VALUE_BOXES, KV_BOX_BYTES>(tile, maps.v, overruns ? shared.last_values : full,
-                                                     kv_head, item.kv_start + tile_key, item.kv_batch);
+            } else if (IS_PAGED || lane() == 0) {
+                copy_keys<VALUE_BOXES>(tile, maps.v, overruns ? shared.last_values : full, p, kv_head, piece);
             }
             __syncwarp();
             if (overruns) {

@@ -17,6 +17,8 @@ pub(crate) struct Variant {
     pub(crate) family: Family,
     pub(crate) shape: Shape,
     input: DType,
+    /// Of the keys and values.
+    stored: DType,
     output: DType,
     head_size: usize,
     value_size: usize,
@@ -27,6 +29,11 @@ pub(crate) struct Variant {
     counts: [(usize, usize); 2],
     tensors: Vec<DType>,
     has_dropout: bool,
+    is_paged: bool,
+    values_in_keys: bool,
+    has_heads: bool,
+    /// Whether its plans have a capacity.
+    pub(crate) is_updatable: bool,
     /// Which kernel of a backward pass it is.
     gives: Option<Gives>,
     /// In a backward pass, the programs of its tensors' gradients.
@@ -56,6 +63,7 @@ impl Variant {
             family,
             shape,
             input: problem.dtype(),
+            stored: problem.k().dtype(),
             output: problem.out().dtype(),
             head_size: problem.head_size(),
             value_size: problem.value_size(),
@@ -66,6 +74,10 @@ impl Variant {
                 .map(|p| p.map_or((0, 0), |p| (p.tables().len(), p.parameters().len()))),
             tensors: problem.tensors().iter().map(Operand::dtype).collect(),
             has_dropout: problem.dropout().is_some(),
+            is_paged: problem.pages().is_some(),
+            values_in_keys: family == Family::Decode && problem.values_in_keys(),
+            has_heads: pass.backward().is_none() && problem.active_heads().is_some(),
+            is_updatable: false,
             gives: if let Pass::Backward(_, gives) = pass { Some(gives) } else { None },
             loads,
         }
@@ -96,8 +108,26 @@ impl Variant {
     fn weight(&self) -> DType {
         match self.family {
             Family::Wgmma => self.input,
-            Family::Mma => self.output,
+            Family::Decode | Family::Mma => self.output,
             Family::Tf32 | Family::Plain => DType::F32,
+        }
+    }
+
+    /// Whether a `decode` block computes so little that one on each SM keeps the memory busy.
+    pub(crate) fn is_light(&self) -> bool {
+        let has_options = self.score.is_some() || self.mask.is_some() || self.has_dropout;
+        (self.shape.rows, self.shape.value_warps) == (16, 1) && !has_options && !self.is_quantised()
+    }
+
+    fn is_quantised(&self) -> bool {
+        self.stored != self.input
+    }
+
+    /// The type of the values in their product. See `Weights`.
+    fn value(&self) -> DType {
+        match self.weight() {
+            DType::F16 if self.is_quantised() => DType::BF16,
+            weight => weight,
         }
     }
 }
@@ -107,6 +137,10 @@ macro_rules! kernel_file {
         include_str!(concat!("../../kernels/", $name))
     };
 }
+
+/// Append, page copy and merge.
+pub(crate) const CACHE_SOURCE: &str =
+    concat!(kernel_file!("numbers.cuh"), kernel_file!("cache.cu"));
 
 pub(crate) fn source(variant: &Variant, pass: Pass<'_>) -> String {
     let (constants, expression) = (constants(variant), expression::definition(pass));
@@ -123,7 +157,11 @@ pub(crate) fn source(variant: &Variant, pass: Pass<'_>) -> String {
     match &products {
         Some(products) => parts.extend([kernel_file!("hopper.cuh"), products]),
         None if variant.family == Family::Plain => {}
-        None => parts.extend([kernel_file!("mma_products.cuh"), kernel_file!("mma_copies.cuh")]),
+        None => parts.extend([
+            kernel_file!("widen.cuh"),
+            kernel_file!("mma_products.cuh"),
+            kernel_file!("mma_copies.cuh"),
+        ]),
     }
     parts.extend(if variant.is_backward() {
         backward_files(variant)
@@ -135,6 +173,9 @@ pub(crate) fn source(variant: &Variant, pass: Pass<'_>) -> String {
 
 fn forward_files(variant: &Variant) -> Vec<&'static str> {
     let mut files = vec![kernel_file!("forward/finish.cuh")];
+    if variant.has_heads {
+        files.push(kernel_file!("forward/clear.cuh"));
+    }
     if variant.refines_lists() {
         files.push(kernel_file!("forward/refine_blocks.cuh"));
     }
@@ -146,6 +187,11 @@ fn forward_files(variant: &Variant) -> Vec<&'static str> {
     }
     match variant.family {
         Family::Plain => files.push(kernel_file!("forward/plain.cu")),
+        Family::Decode => files.extend([
+            kernel_file!("forward/decode_loads.cuh"),
+            kernel_file!("forward/decode_merge.cuh"),
+            kernel_file!("forward/decode.cu"),
+        ]),
         Family::Mma | Family::Tf32 => files.push(kernel_file!("forward/mma.cu")),
         Family::Wgmma => {
             files.extend([
@@ -174,8 +220,13 @@ fn backward_files(variant: &Variant) -> Vec<&'static str> {
 
 fn constants(variant: &Variant) -> String {
     let shape = &variant.shape;
-    let types =
-        [("Input", variant.input), ("Output", variant.output), ("Weight", variant.weight())];
+    let types = [
+        ("Input", variant.input),
+        ("Output", variant.output),
+        ("Weight", variant.weight()),
+        ("Stored", variant.stored),
+        ("Value", variant.value()),
+    ];
     let numbers = [
         ("HEAD_SIZE", variant.head_size),
         ("VALUE_SIZE", variant.value_size),
@@ -184,6 +235,11 @@ fn constants(variant: &Variant) -> String {
         ("HAS_SCORE", variant.score.is_some().into()),
         ("HAS_MASK", variant.mask.is_some().into()),
         ("HAS_DROPOUT", variant.has_dropout.into()),
+        ("HAS_HEADS", variant.has_heads.into()),
+        ("IS_PAGED", variant.is_paged.into()),
+        ("IS_QUANTISED", variant.is_quantised().into()),
+        ("IS_UPDATABLE", variant.is_updatable.into()),
+        ("VALUES_IN_KEYS", variant.values_in_keys.into()),
         ("LARGE_LSE", LARGE_LSE as usize),
         ("GIVES_DQ", (variant.gives == Some(Gives::Dq)).into()),
         ("GIVES_DK", variant.gives.is_some_and(Gives::dk).into()),
@@ -217,6 +273,7 @@ fn element_type(dtype: DType) -> &'static str {
         DType::F16 => "f16",
         DType::BF16 => "bf16",
         DType::F8E4M3 => "f8e4m3",
+        DType::I8 => "i8",
         DType::Bool => "unsigned char",
         DType::I32 => "int",
         DType::I64 => "i64",

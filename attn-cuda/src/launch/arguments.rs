@@ -37,7 +37,7 @@ pub(super) struct Item {
     /// Where its tile list starts, under a mask program.
     pub(super) list: u32,
     /// Where its sequence and head start among the transposed fp8 values. In a backward pass, its
-    /// head of the output.
+    /// head of the output. In the `decode` family, [which part](Self::set_part) of its row tile it is.
     pub(super) value_tile: u32,
     queries: [u32; 4],
     keys: [u32; 3],
@@ -57,6 +57,15 @@ impl Item {
             q_offset: sequence.q_offset(),
             ..Self::default()
         }
+    }
+
+    /// A paged item's keys start in the page tables.
+    pub(super) fn set_table(&mut self, start: usize) {
+        self.keys[1] = start as u32;
+    }
+
+    pub(super) fn set_part(&mut self, part: usize, parts: usize) {
+        self.value_tile = bytemuck::cast([part as u16, parts as u16]);
     }
 
     /// The keys from `first` on, of slots that no row sees. `list` is an empty one.
@@ -80,7 +89,7 @@ impl Item {
 }
 
 /// How the items of a uniform batch follow from their index. See `uniform_item`.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Grid {
     pub(super) q_len: u32,
@@ -125,16 +134,49 @@ pub(super) struct Params {
     pub(super) dropout_factor: f32,
     /// Zeros that the compiler cannot see through.
     pub(super) zero: [u32; 2],
+    pub(super) kv_scales: [Tensor; 2],
+    pub(super) pages: u64,
+    /// Each query head's place in the output, or -1.
+    pub(super) out_heads: u64,
+    /// Counts the finished parts of each split row tile, at its first slot. Null where a kernel of
+    /// its own merges them.
+    pub(super) arrivals: u64,
+    pub(super) page_size: u32,
+    /// A key's page is the high word of `2 * key * page_multiplier`, shifted right by `page_shift`.
+    pub(super) page_multiplier: u32,
+    pub(super) page_shift: u32,
+    pub(super) page_ids: u32,
+    /// The keys in one bulk copy.
+    pub(super) box_keys: u32,
+    pub(super) q_positions: u32,
+    /// See `clear.cuh`. It is 0 where no head is zeroed.
+    pub(super) cleared_strips: u32,
+    /// Whether `decode` marks its keys as the first to leave L2.
+    pub(super) evicts_first: u32,
 }
 
 impl Params {
     /// The fields that the problem and the tiling decide.
     pub(super) fn new(problem: &Problem, tiling: Tiling) -> Self {
+        Self::untiled(problem).with_tiling(tiling)
+    }
+
+    pub(super) fn with_tiling(self, tiling: Tiling) -> Self {
+        let fold = tiling.folded_heads() as u32;
+        let box_keys = box_keys(self.page_size as usize, tiling.keys()) as u32;
+        Self { fold, fold_bits: fold.ilog2(), box_keys, ..self }
+    }
+
+    /// The fields that the problem decides.
+    pub(super) fn untiled(problem: &Problem) -> Self {
+        let page_size = problem.pages().map_or(0, |pages| pages.page_size() as u64);
+        let page_shift = page_size.next_power_of_two().ilog2();
         Self {
+            page_size: page_size as u32,
+            page_multiplier: (1_u64 << (31 + page_shift)).div_ceil(page_size.max(1)) as u32,
+            page_shift,
             q_heads: problem.q_heads() as u32,
             group: problem.group_size() as u32,
-            fold: tiling.folded_heads() as u32,
-            fold_bits: tiling.folded_heads().ilog2(),
             lower: problem.band().lower(),
             upper: problem.band().upper(),
             sink_type: problem.sinks().map_or(0, |sinks| type_code(sinks.dtype())),
@@ -145,11 +187,19 @@ impl Params {
     }
 }
 
-/// A float type that a kernel learns at run time.
+/// The largest pieces of a tile that never cross a page: the sizes' greatest common divisor. With no
+/// pages, the size is 0 and the piece is the tile.
+fn box_keys(page_size: usize, keys: usize) -> usize {
+    if page_size == 0 { keys } else { box_keys(keys % page_size, page_size) }
+}
+
+/// A type that a kernel learns at run time.
 pub(super) fn type_code(dtype: DType) -> u32 {
     match dtype {
         DType::F16 => 1,
         DType::BF16 => 2,
+        DType::F8E4M3 => 3,
+        DType::I8 => 4,
         _ => 0,
     }
 }

@@ -1,51 +1,36 @@
-//! The forward pass's plan, and the kernels of one run.
+//! The forward pass's plan: a part for each class of sequences, and what they share.
 
-use std::ptr;
 use std::sync::Arc;
 
-use attn_api::backend::{Call, Kernel, Prepared, Problem};
-use attn_api::{Hints, Result};
-use attn_sparse::schedule::{Splitting, Tiling};
-use cudarc::driver::{CudaFunction, CudaStream};
+use attn_api::backend::{Call, Kernel, Prepared, Problem, Update};
+use attn_api::{Choice, Hints, Result};
+use cudarc::driver::CudaStream;
 
-use super::arguments::{Grid, Params, Tensor};
-use super::block_mask::{self, BlockMask};
-use super::queue::{Queue, Step, Upload, argument};
-use super::tensor_maps;
-use super::work::{Items, ListEntry, REFINE_BLOCK, Sharing, Work};
+use super::arguments::{Params, Tensor};
+use super::part::{Launches, Part};
+use super::queue::{Queue, Upload};
+use super::work::check_counts;
 use crate::device::Device;
-use crate::select::{Family, Pass, Selection, Shape};
+use crate::select;
 
-/// The fewest keys worth a split of their own.
-const FEWEST_SPLIT_KEYS: usize = 128;
-const MOST_BLOCKS_ON_Y: usize = 65_535;
-
-/// Threads, as the kernels' launch bounds give them, and dynamic shared memory.
-const MERGE_BLOCK: (usize, usize) = (256, 0);
-const TRANSPOSE_BLOCK: (usize, usize) = (256, 0);
-
-/// A kernel that has work in this plan.
-type Stage = Option<(CudaFunction, Step)>;
+/// The rows of one head that a warp zeroes at a time. See `clear.cuh`.
+const CLEARED_ROWS: usize = 32;
 
 struct Forward {
     queue: Queue,
-    shape: Shape,
-    tiling: Tiling,
-    grid: Grid,
-    refine: Stage,
-    transpose: Stage,
-    main: Stage,
-    merge: Stage,
-    /// How many blocks stay and take item after item, in the family that has them.
-    persistent_blocks: Option<u32>,
-    partial_rows: u32,
-    longest_keys: usize,
+    parts: Vec<Part>,
+    layout: Layout,
+    /// The page ids that the upload has room for.
+    page_ids: usize,
+}
+
+/// All that a run passes by value, and so all that an update must leave as it is.
+#[derive(PartialEq, Eq)]
+struct Layout {
+    launches: Vec<Launches>,
     /// Offsets into the upload.
-    lists: u64,
-    counter: Option<u64>,
-    /// Offsets into the workspace, which starts with the partial results.
-    refined_lists: u64,
-    value_tiles: u64,
+    out_heads: u64,
+    pages: u64,
 }
 
 pub(crate) fn prepare(
@@ -53,105 +38,70 @@ pub(crate) fn prepare(
     stream: &Arc<CudaStream>,
     problem: &Problem,
     hints: &Hints,
-    selection: &Selection,
 ) -> Result<Prepared> {
-    let (variant, tiling) = (&selection.variant, selection.tiling);
-    let kernels = device.kernels(variant, Pass::Forward(problem))?;
-    let workers = kernels.resident_blocks;
-    let min_tiles = FEWEST_SPLIT_KEYS.max(4 * tiling.rows()).div_ceil(tiling.keys());
-    let splitting = Splitting::Balanced { items: workers, min_tiles }.following(hints);
-    let work = Work::new(problem, variant, &Sharing { tiling, splitting, workers })?;
+    let classes = select::classes(problem, hints, device.target)?.into_iter();
+    let parts = classes.map(|class| Part::new(device, problem, hints, class));
+    let parts = parts.collect::<Result<Vec<_>>>()?;
+    let page_ids = problem.pages().map_or(0, |pages| match hints.capacity() {
+        Some(most) => most.sequences().saturating_mul(most.keys().div_ceil(pages.page_size())),
+        None => pages.ids().len(),
+    });
+    check_counts([page_ids])?;
 
-    let partial_rows = tiling.rows().min(problem.longest_query() * tiling.folded_heads());
-    let partial_row_bytes = (problem.value_size().next_multiple_of(2) + 2) * size_of::<f32>();
-    let refined_lists = work.partials * partial_rows * partial_row_bytes;
-    let value_tiles =
-        (refined_lists + work.refined_entries * size_of::<ListEntry>()).next_multiple_of(16);
-    let workspace_bytes = value_tiles + work.value_tiles * tiling.keys() * problem.value_size();
+    let (upload, layout, most_parts) = lay_out(problem, &parts, page_ids)?;
+    // The parts run one after another.
+    let workspace_bytes = layout.launches.iter().map(|part| part.workspace_bytes).max();
+    let choice = choice(&parts).with_splits(hints.splits().unwrap_or(most_parts));
+    let choice = if hints.is_batch_invariant() { choice.with_batch_invariance() } else { choice };
+    let forward = Forward { queue: upload.finish(stream, problem)?, parts, layout, page_ids };
+    Ok(Prepared::new(problem, choice, forward).with_workspace(workspace_bytes.unwrap_or(0)))
+}
 
+/// Gives the most parts that any row's keys are cut into too.
+fn lay_out(problem: &Problem, parts: &[Part], page_ids: usize) -> Result<(Upload, Layout, usize)> {
     let mut upload = Upload::default();
-    let mut stage = |name, items: &Items| -> Result<Stage> {
-        (items.count > 0).then(|| Ok((kernels.named(name)?, upload.step(items)))).transpose()
-    };
-    let is_persistent = variant.family == Family::Wgmma;
-    let refiner = if problem.block_mask().is_some() { "refine_blocks" } else { "refine_lists" };
-    let forward = Forward {
-        shape: variant.shape,
-        tiling,
-        grid: work.grid,
-        refine: stage(refiner, &work.refinements)?,
-        transpose: stage("transpose_values", &work.transpositions)?,
-        main: stage("forward", &work.main)?,
-        merge: stage("merge_parts", &work.merges)?,
-        persistent_blocks: is_persistent.then_some(workers.min(work.main.count) as u32),
-        partial_rows: partial_rows as u32,
-        longest_keys: problem.longest_keys(),
-        lists: upload.add(&work.lists),
-        counter: (is_persistent && work.main.count > workers).then(|| upload.add(&[0_u32])),
-        refined_lists: refined_lists as u64,
-        value_tiles: value_tiles as u64,
-        queue: upload.finish(stream, problem)?,
-    };
-    let choice = selection.choice().with_splits(hints.splits().unwrap_or(work.most_parts));
-    Ok(Prepared::new(problem, choice, forward).with_workspace(workspace_bytes))
+    let laid = parts.iter().map(|part| part.lay_out(problem, &mut upload));
+    let (launches, splits): (_, Vec<usize>) = laid.collect::<Result<_>>()?;
+    let out_heads = upload.out_heads(problem);
+    let pages = upload.add_in_room(problem.pages().map_or(&[], |pages| pages.ids()), page_ids);
+    Ok((upload, Layout { launches, out_heads, pages }, splits.into_iter().max().unwrap_or(1)))
+}
+
+/// That of the longest sequences, with the others' kernels in its reason.
+fn choice(parts: &[Part]) -> Choice {
+    let mut choices = parts.iter().rev().map(|part| part.class.selection.choice());
+    let longest = choices.next().expect("there is always a class");
+    choices.fold(longest, |longest, shorter| {
+        let ((rows, keys), (short_rows, _)) =
+            (longest.tile().unwrap_or_default(), shorter.tile().unwrap_or_default());
+        let (reason, family) = (longest.reason(), shorter.family());
+        let reason = format!("{reason}; shorter sequences take {family} with {short_rows} rows");
+        let shared_bytes = longest.shared_memory().max(shorter.shared_memory());
+        Choice::new(longest.family(), reason).with_tile(rows, keys).with_shared_memory(shared_bytes)
+    })
 }
 
 impl Kernel for Forward {
     fn run(&mut self, mut call: Call<'_>) -> Result<()> {
         let queue = &self.queue;
         let workspace = queue.begin(call.workspace())?;
-        let mut params = self.params(&mut call, workspace)?;
-        let problem = call.problem();
-        let expression = queue.expression(problem, call.tensors(), std::iter::empty())?;
+        let params = self.params(&mut call, workspace)?;
+        let expression = queue.expression(call.problem(), call.tensors(), std::iter::empty())?;
 
-        if let Some((refine, step)) = &self.refine {
-            let (listed, refined) =
-                (queue.with_items(params, *step), workspace + self.refined_lists);
-            let blocks = BlockMask::of(queue, &call)?;
-            let (mask, block) = match &blocks {
-                Some(blocks) => (argument(blocks), block_mask::REFINE_BLOCK),
-                None => (argument(&*expression), REFINE_BLOCK),
-            };
-            let arguments = [argument(&listed), mask, argument(&refined)];
-            queue.launch(refine, [step.count, 1, 1], block, arguments)?;
-            params.lists = refined;
+        let parts = || self.parts.iter().zip(&self.layout.launches);
+        if !parts().any(|(part, launches)| part.clears_heads(launches)) {
+            self.parts[0].clear_heads(queue, &params)?;
         }
-        if let Some((transpose, step)) = &self.transpose {
-            // One item for each sequence and key head.
-            let grid =
-                Grid { row_tiles: 1, units: step.count, last_units: 1, splits: 1, ..params.grid };
-            let params = queue.with_items(Params { grid, fold: params.group, ..params }, *step);
-            let tiles = self.longest_keys.div_ceil(self.tiling.keys()).min(MOST_BLOCKS_ON_Y);
-            queue.launch(
-                transpose,
-                [step.count, tiles as u32, 1],
-                TRANSPOSE_BLOCK,
-                [argument(&params)],
-            )?;
+        parts()
+            .try_for_each(|(part, launches)| part.run(queue, &call, launches, params, &expression))
+    }
+
+    fn update(&mut self, problem: &Problem) -> Result<Update> {
+        let (upload, layout, _) = lay_out(problem, &self.parts, self.page_ids)?;
+        if layout != self.layout || !self.queue.fits(&upload) {
+            return Ok(Update::PlanAgain);
         }
-        if let Some((main, step)) = &self.main {
-            let maps =
-                self.persistent_blocks.map(|_| tensor_maps::encode(problem, &params, self.tiling));
-            let (maps, params) = (maps.transpose()?, queue.with_items(params, *step));
-            let maps = maps.as_ref().map_or(ptr::null_mut(), argument);
-            let blocks = [self.persistent_blocks.unwrap_or(step.count), 1, 1];
-            queue.launch(
-                main,
-                blocks,
-                self.shape.block(),
-                [argument(&params), argument(&*expression), maps],
-            )?;
-        }
-        if let Some((merge, step)) = &self.merge {
-            let blocks = [step.count, self.partial_rows, problem.value_size().div_ceil(32) as u32];
-            queue.launch(
-                merge,
-                blocks,
-                MERGE_BLOCK,
-                [argument(&queue.with_items(params, *step))],
-            )?;
-        }
-        Ok(())
+        self.queue.rewrite(&upload).map(|()| Update::Done)
     }
 }
 
@@ -161,12 +111,16 @@ impl Forward {
         let out = queue.address("out", &call.out().as_view())?;
         let lse = call.lse().map_or(Ok(0), |lse| queue.address("lse", &lse.as_view()))?;
         let problem = call.problem();
-        let scale = |n: usize| {
-            queue.optional(
-                call.input_scales().map(|views| views[n]),
-                problem.input_scales().map(|all| &all[n]),
-            )
+        let input_scale = |n: usize| {
+            let operand = problem.input_scales().map(|all| &all[n]);
+            queue.optional(call.input_scales().map(|views| views[n]), operand)
         };
+        let kv_scale = |n: usize| {
+            let operand = problem.kv_scales().map(|both| &both[n]);
+            queue.optional(call.kv_scales().map(|views| views[n]), operand)
+        };
+        let [batch, heads, positions, _] = problem.q().shape();
+        let strips = batch * heads * positions.div_ceil(CLEARED_ROWS);
         Ok(Params {
             q: queue.tensor(call.q(), problem.q())?,
             k: queue.tensor(call.k(), problem.k())?,
@@ -174,14 +128,15 @@ impl Forward {
             out: Tensor::new(out, problem.out()),
             lse: problem.lse().map_or_else(Tensor::default, |operand| Tensor::new(lse, operand)),
             sinks: queue.optional(call.sinks(), problem.sinks())?,
-            input_scales: [scale(0)?, scale(1)?, scale(2)?],
-            lists: queue.uploaded(self.lists),
+            input_scales: [input_scale(0)?, input_scale(1)?, input_scale(2)?],
+            kv_scales: [kv_scale(0)?, kv_scale(1)?],
             partials: workspace,
-            value_tiles: workspace + self.value_tiles,
-            counter: self.counter.map_or(0, |offset| queue.uploaded(offset)),
-            partial_rows: self.partial_rows,
-            grid: self.grid,
-            ..Params::new(problem, self.tiling)
+            pages: queue.uploaded(self.layout.pages),
+            page_ids: self.page_ids as u32,
+            out_heads: queue.uploaded(self.layout.out_heads),
+            q_positions: positions as u32,
+            cleared_strips: problem.zeroed_heads().next().map_or(0, |_| strips as u32),
+            ..Params::untiled(problem)
         })
     }
 }

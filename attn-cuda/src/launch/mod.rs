@@ -3,7 +3,10 @@
 mod arguments;
 pub(crate) mod backward;
 mod block_mask;
+pub(crate) mod cache;
 pub(crate) mod forward;
+mod part;
 mod queue;
+mod splitting;
 mod tensor_maps;
 mod work;

@@ -11,10 +11,12 @@ use cudarc::driver::{CudaFunction, CudaStream, result, sys};
 use super::arguments::{self, Params, Tensor};
 use super::work::Items;
 use crate::errors::DriverResult;
-use crate::{CudaMemory, NAME};
+use crate::{CudaMemory, NAME, graph};
+
+pub(super) const MOST_BLOCKS_ON_Y: usize = 65_535;
 
 /// The blocks of one kernel, and the offset of their items in the upload if they are listed.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Step {
     pub(super) count: u32,
     items: Option<u64>,
@@ -22,14 +24,38 @@ pub(super) struct Step {
 
 /// Lays out what every run of a plan shares in one buffer, each part aligned to 16 bytes.
 #[derive(Default)]
-pub(super) struct Upload(Vec<u8>);
+pub(super) struct Upload {
+    /// Bytes and their offsets. Between them is room for later updates, which is not copied.
+    pieces: Vec<(usize, Vec<u8>)>,
+    len: usize,
+}
 
 impl Upload {
     pub(super) fn add<T: bytemuck::Pod>(&mut self, part: &[T]) -> u64 {
-        let offset = self.0.len();
-        self.0.extend_from_slice(bytemuck::cast_slice(part));
-        self.0.resize(self.0.len().next_multiple_of(16), 0);
+        self.add_in_room(part, 0)
+    }
+
+    /// [`add`](Self::add), for a part that may grow to `room` elements.
+    pub(super) fn add_in_room<T: bytemuck::Pod>(&mut self, part: &[T], room: usize) -> u64 {
+        /// A copy of its own costs more than this many bytes of padding do.
+        const SMALL_GAP: usize = 32 << 10;
+        let (offset, part_bytes) = (self.len, bytemuck::cast_slice(part));
+        self.len += (part.len().max(room) * size_of::<T>()).next_multiple_of(16);
+        match self.pieces.last_mut() {
+            _ if part.is_empty() => {}
+            Some((start, bytes)) if offset - *start - bytes.len() <= SMALL_GAP => {
+                bytes.resize(offset - *start, 0);
+                bytes.extend_from_slice(part_bytes);
+            }
+            _ => self.pieces.push((offset, part_bytes.to_vec())),
+        }
         offset as u64
+    }
+
+    /// Adds each query head's place in the output, or -1, if some heads are inactive.
+    pub(super) fn out_heads(&mut self, problem: &Problem) -> u64 {
+        let heads = 0..problem.active_heads().map_or(0, <[bool]>::len);
+        self.add(&Vec::from_iter(heads.map(|head| problem.out_head(head).map_or(-1, |n| n as i32))))
     }
 
     pub(super) fn step(&mut self, items: &Items) -> Step {
@@ -43,12 +69,19 @@ impl Upload {
     pub(super) fn finish(mut self, stream: &Arc<CudaStream>, problem: &Problem) -> Result<Queue> {
         let tables =
             problem.score().into_iter().chain(problem.mask()).flat_map(|program| program.tables());
+        let first_table = self.len;
         let offsets: Vec<u64> = tables.map(|table| self.add(table.words())).collect();
-        let upload =
-            (!self.0.is_empty()).then(|| CudaMemory::copied(stream, &self.0)).transpose()?;
-        let mut queue = Queue { stream: stream.clone(), upload, tables: Vec::new() };
-        queue.tables = offsets.into_iter().map(|offset| queue.uploaded(offset)).collect();
-        Ok(queue)
+        let queue = self.into_queue(stream)?;
+        let tables = offsets.into_iter().map(|offset| queue.uploaded(offset)).collect();
+        Ok(Queue { tables, updatable_bytes: first_table, ..queue })
+    }
+
+    /// Copies it to the device.
+    pub(super) fn into_queue(self, stream: &Arc<CudaStream>) -> Result<Queue> {
+        let upload = (self.len > 0).then(|| CudaMemory::unset(stream, self.len)).transpose()?;
+        let queue =
+            Queue { stream: stream.clone(), upload, tables: Vec::new(), updatable_bytes: self.len };
+        queue.rewrite(&self).map(|()| queue)
     }
 }
 
@@ -61,9 +94,21 @@ pub(super) struct Queue {
     stream: Arc<CudaStream>,
     upload: Option<CudaMemory>,
     tables: Vec<u64>,
+    /// The part of the upload that comes before the tables.
+    updatable_bytes: usize,
 }
 
 impl Queue {
+    pub(super) fn fits(&self, upload: &Upload) -> bool {
+        upload.len == self.updatable_bytes
+    }
+
+    /// Replaces the plan's data for the runs that are enqueued from now on.
+    pub(super) fn rewrite(&self, upload: &Upload) -> Result<()> {
+        let Some(memory) = &self.upload else { return Ok(()) };
+        upload.pieces.iter().try_for_each(|(offset, bytes)| memory.write(*offset, bytes))
+    }
+
     pub(super) fn uploaded(&self, offset: u64) -> u64 {
         self.upload.as_ref().map_or(0, |upload| upload.pointer() + offset)
     }
@@ -97,6 +142,7 @@ impl Queue {
     /// Makes the device current for this thread, and gives the workspace's address.
     pub(super) fn begin(&self, workspace: Option<ViewMut<'_>>) -> Result<u64> {
         self.stream.context().bind_to_thread().while_doing("selecting the device")?;
+        self.upload.iter().for_each(CudaMemory::note_use);
         workspace.map_or(Ok(0), |workspace| self.address("workspace", &workspace.as_view()))
     }
 
@@ -116,7 +162,7 @@ impl Queue {
     /// Zeroes part of the workspace.
     pub(super) fn clear(&self, address: u64, bytes: usize) -> Result<()> {
         // SAFETY: attn-api has checked that the workspace is as large as the plan laid it out.
-        unsafe { result::memset_d8_async(address, 0, bytes, self.stream.cu_stream()) }
+        unsafe { result::memset_d8_async(address, 0, bytes, graph::destination(&self.stream)) }
             .while_doing("clearing sums")
     }
 
@@ -131,7 +177,7 @@ impl Queue {
         if blocks.contains(&0) {
             return Ok(());
         }
-        let (function, stream) = (function.cu_function(), self.stream.cu_stream());
+        let (function, stream) = (function.cu_function(), graph::destination(&self.stream));
         let (grid, block, shared_bytes) =
             (blocks.into(), (threads as u32, 1, 1), shared_bytes as u32);
         // SAFETY: the arguments point at live values laid out as the kernel declares them, and the
@@ -167,7 +213,7 @@ impl Queue {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: shared_bytes as u32,
-            hStream: self.stream.cu_stream(),
+            hStream: graph::destination(&self.stream),
             attrs: &mut overlaps,
             numAttrs: 1,
         };

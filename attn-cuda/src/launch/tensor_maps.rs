@@ -19,8 +19,8 @@ pub(super) fn encode(
     let fold = tiling.folded_heads();
     Ok([
         encode_one(problem.q(), params.q.address, fold, tiling.rows() / fold)?,
-        encode_one(problem.k(), params.k.address, 1, tiling.keys())?,
-        encode_one(problem.v(), params.v.address, 1, tiling.keys())?,
+        encode_one(problem.k(), params.k.address, 1, params.box_keys as usize)?,
+        encode_one(problem.v(), params.v.address, 1, params.box_keys as usize)?,
     ])
 }
 

@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use attn_api::backend::Problem;
+use attn_api::backend::{Problem, Sequence};
 use attn_api::ir::Coord;
-use attn_api::{Error, Result};
-use attn_sparse::schedule::{RowTile, Schedule, Splitting, TileRun, Tiling};
+use attn_api::{Capacity, Error, Result};
+use attn_sparse::schedule::{Bounds, RowTile, Schedule, Splitting, TileRun, Tiling};
 
 use super::arguments::{Grid, Item};
 use crate::codegen::Variant;
+use crate::select::Family;
 
 /// An entry of a tile list. See `TileCursor`.
 pub(super) type ListEntry = [u32; 2];
@@ -38,6 +39,50 @@ impl Items {
         self.listed.push(item);
         self.count += 1;
         Ok(())
+    }
+
+    /// Adds items with no rows, which every kernel passes over.
+    fn pad(&mut self, count: usize) {
+        self.count = self.count.max(count);
+        self.listed.resize(self.count, Item::default());
+    }
+}
+
+/// The most that a plan with a capacity can have of each thing in its [`Work`].
+pub(super) struct Room {
+    items: usize,
+    merges: usize,
+    partials: usize,
+    most_parts: usize,
+    pub(super) list_entries: usize,
+    refines: bool,
+    transpositions: usize,
+    value_tiles: usize,
+}
+
+impl Room {
+    pub(super) fn new(
+        problem: &Problem,
+        variant: &Variant,
+        bounds: &Bounds,
+        most: Capacity,
+    ) -> Result<Self> {
+        let key_tiles = most.keys().div_ceil(variant.shape.keys);
+        // A list is a header and at worst a run for each tile.
+        let list_entries = bounds.items().saturating_mul(1 + key_tiles);
+        let kv_heads = most.sequences().saturating_mul(problem.kv_heads());
+        let transpositions = if variant.transposes_values() { kv_heads } else { 0 };
+        let room = Self {
+            items: bounds.items(),
+            merges: bounds.merges(),
+            partials: bounds.partials(),
+            most_parts: bounds.most_parts(),
+            list_entries: problem.mask().map_or(0, |_| list_entries),
+            refines: variant.refines_lists(),
+            transpositions,
+            value_tiles: transpositions.saturating_mul(key_tiles),
+        };
+        check_counts([room.items, room.list_entries, room.value_tiles]).map(|()| room)
     }
 }
 
@@ -86,16 +131,37 @@ fn push_list(lists: &mut Vec<ListEntry>, tiles: u32, runs: &[TileRun]) -> u32 {
 }
 
 impl Work {
-    pub(super) fn new(problem: &Problem, variant: &Variant, sharing: &Sharing) -> Result<Self> {
+    /// The work of the `wanted` sequences. With `None` that is all of them, maybe in closed form.
+    pub(super) fn new(
+        problem: &Problem,
+        variant: &Variant,
+        sharing: &Sharing,
+        wanted: Option<&dyn Fn(&Sequence) -> bool>,
+    ) -> Result<Self> {
+        let is_regular = problem.mask().is_none() && problem.active_heads().is_none();
         let work = if problem.out().shape().contains(&0) {
             Self { most_parts: 1, ..Self::default() }
-        } else if problem.is_uniform() && problem.mask().is_none() {
+        } else if wanted.is_none() && problem.is_uniform() && is_regular {
             Self::uniform(problem, variant, sharing)
         } else {
-            Self::listed(problem, variant, sharing)?
+            Self::listed(problem, variant, sharing, wanted.unwrap_or(&|_| true))?
         };
         check_counts([work.main.count, work.lists.len(), work.refined_entries, work.value_tiles])?;
         Ok(work)
+    }
+
+    /// Fills the room, so that every problem within a capacity has the same launches and layout.
+    pub(super) fn pad(&mut self, room: &Room) {
+        self.main.pad(room.items);
+        self.merges.pad(room.merges);
+        self.transpositions.pad(room.transpositions);
+        if room.refines {
+            self.refinements.pad(room.items);
+            self.refined_entries = self.refined_entries.max(room.list_entries);
+        }
+        self.partials = self.partials.max(room.partials);
+        self.most_parts = self.most_parts.max(room.most_parts);
+        self.value_tiles = self.value_tiles.max(room.value_tiles);
     }
 
     fn uniform(problem: &Problem, variant: &Variant, sharing: &Sharing) -> Self {
@@ -139,9 +205,15 @@ impl Work {
         }
     }
 
-    fn listed(problem: &Problem, variant: &Variant, sharing: &Sharing) -> Result<Self> {
+    fn listed(
+        problem: &Problem,
+        variant: &Variant,
+        sharing: &Sharing,
+        wanted: &dyn Fn(&Sequence) -> bool,
+    ) -> Result<Self> {
         let tiling = sharing.tiling;
-        let mut schedule = Schedule::new(&problem.with_blocks_kept(), tiling, sharing.splitting)?;
+        let mut schedule =
+            Schedule::of_sequences(&problem.with_blocks_kept(), tiling, sharing.splitting, wanted)?;
         // One head at a time keeps the least in L2.
         schedule.balance(problem, 0, sharing.workers);
         let mut work = Self {
@@ -150,10 +222,15 @@ impl Work {
             ..Self::default()
         };
         if variant.transposes_values() {
-            work.list_transpositions(problem, tiling)?;
+            work.list_transpositions(problem, tiling, wanted)?;
         }
         let item_of = |tile: RowTile| {
-            Item::new(&problem.sequence(tile.sequence()), tile.head(), tile.index() * tiling.rows())
+            let sequence = problem.sequence(tile.sequence());
+            let mut item = Item::new(&sequence, tile.head(), tile.index() * tiling.rows());
+            if let Some(pages) = problem.pages() {
+                item.set_table(pages.start(tile.sequence()));
+            }
+            item
         };
 
         let mut lister = Lister::new(problem, schedule.runs(), variant);
@@ -170,6 +247,11 @@ impl Work {
                 &mut item,
             )?;
             item.partial = scheduled.partial().map_or(-1, |slot| slot as i32);
+            if let Some(slot) = scheduled.partial().filter(|_| variant.family == Family::Decode) {
+                let merges = schedule.merges();
+                let slots = merges[merges.partition_point(|m| m.partials().end <= slot)].partials();
+                item.set_part(slot - slots.start, slots.len());
+            }
             work.main.push(item)?;
         }
         for merge in schedule.merges() {
@@ -181,9 +263,18 @@ impl Work {
         Ok(work)
     }
 
-    fn list_transpositions(&mut self, problem: &Problem, tiling: Tiling) -> Result<()> {
+    fn list_transpositions(
+        &mut self,
+        problem: &Problem,
+        tiling: Tiling,
+        wanted: &dyn Fn(&Sequence) -> bool,
+    ) -> Result<()> {
         for sequence in problem.sequences() {
             for head in (0..problem.q_heads()).step_by(problem.group_size()) {
+                if !wanted(&sequence) || !problem.is_kv_active(head / problem.group_size()) {
+                    self.transpositions.push(Item::default())?;
+                    continue;
+                }
                 let mut item = Item::new(&sequence, head, 0);
                 item.value_tile = self.value_tiles as u32;
                 self.value_tiles += sequence.kv_len().div_ceil(tiling.keys());

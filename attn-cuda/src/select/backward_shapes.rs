@@ -42,6 +42,7 @@ pub(super) fn choose(family: Family, gives: Gives, request: &Request<'_>) -> Opt
         Family::Wgmma => {
             &[(128, 128), (128, 96), (128, 80), (128, 64), (128, 48), (128, 32), (128, 16)]
         }
+        Family::Decode => &[],
         Family::Plain => &[(4, 32)],
         Family::Mma if width <= 64 && request.is_plain() => {
             &[(64, 64), (64, 32), (32, 16), (16, 16)]
@@ -53,6 +54,7 @@ pub(super) fn choose(family: Family, gives: Gives, request: &Request<'_>) -> Opt
         |tile: &&(usize, usize)| request.hints.tile().is_none_or(|hinted| hinted == **tile);
     tiles.iter().filter(is_wanted).find_map(|&(held, streamed)| match family {
         Family::Wgmma => wgmma(request, gives, held, streamed),
+        Family::Decode => None,
         Family::Plain => Some(Shape::simple(held, streamed, held)),
         Family::Mma | Family::Tf32 => mma(request, held, streamed, width),
     })

@@ -26,9 +26,25 @@ fn has_vector_rows(operand: &Operand) -> bool {
         && outer.iter().all(|stride| stride.unsigned_abs().is_multiple_of(vector))
 }
 
+pub(super) fn check_vector_rows(pass: Pass<'_>) -> Result<(), String> {
+    match main_tensors(pass).find(|operand| !has_vector_rows(operand)) {
+        Some(odd) => {
+            Err(format!("needs each row of `{}` contiguous and aligned to 16 bytes", odd.name()))
+        }
+        None => Ok(()),
+    }
+}
+
 /// What stops Hopper's copy engine and wgmma's registers from taking the problem.
 pub(super) fn check_bulk_copies(pass: Pass<'_>) -> Result<(), String> {
     let problem = pass.problem();
+    if problem.kv_scales().is_some() {
+        return Err("cannot widen quantised keys".into());
+    }
+    // A copy must start where the swizzle does.
+    if let Some(pages) = problem.pages().filter(|pages| !pages.page_size().is_multiple_of(8)) {
+        return Err(format!("takes pages of a multiple of 8 keys, not {}", pages.page_size()));
+    }
     let vector = 16 / problem.dtype().size();
     for size in [problem.head_size(), problem.value_size()] {
         if size > 256 || !size.is_multiple_of(vector) {
@@ -42,12 +58,7 @@ pub(super) fn check_bulk_copies(pass: Pass<'_>) -> Result<(), String> {
     if let Some(empty) = inputs.iter().find(|operand| operand.shape().contains(&0)) {
         return Err(format!("cannot map `{}`, which is empty", empty.name()));
     }
-    if let Some(odd) = main_tensors(pass).find(|operand| !has_vector_rows(operand)) {
-        return Err(format!(
-            "needs each row of `{}` contiguous and aligned to 16 bytes",
-            odd.name()
-        ));
-    }
+    check_vector_rows(pass)?;
     let is_mappable = |operand: &Operand| {
         let mut axes = operand.shape().into_iter().zip(operand.strides());
         axes.all(|(size, stride)| size == 1 || (1..1_i64 << 39).contains(&(stride as i64)))

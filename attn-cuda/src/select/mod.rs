@@ -1,6 +1,8 @@
 //! Picks a kernel family and its tile for a problem. It needs no device.
 
 mod backward_shapes;
+mod classes;
+mod decode_shapes;
 mod layouts;
 mod shapes;
 
@@ -12,7 +14,13 @@ use crate::NAME;
 use crate::codegen::Variant;
 use crate::compiler::{AMPERE, Architecture, HOPPER};
 pub(crate) use backward_shapes::Gives;
+pub(crate) use classes::{Class, classes, longest_query};
 pub(crate) use shapes::{SWIZZLED_ROW_BYTES, Shape};
+
+/// A new length must not cost a compile, so of all lengths only two thresholds pick a tile: the most
+/// rows that share their keys in decode, and in a short run.
+const DECODE_ROWS: usize = 16;
+const SHORT_ROWS: usize = 64;
 
 /// What selection knows of a GPU.
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +48,7 @@ impl Target {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Family {
     Wgmma,
+    Decode,
     Mma,
     Tf32,
     Plain,
@@ -47,11 +56,13 @@ pub(crate) enum Family {
 
 impl Family {
     /// Fastest first.
-    pub(crate) const ALL: [Self; 4] = [Self::Wgmma, Self::Mma, Self::Tf32, Self::Plain];
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Wgmma, Self::Decode, Self::Mma, Self::Tf32, Self::Plain];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Wgmma => "wgmma",
+            Self::Decode => "decode",
             Self::Mma => "mma",
             Self::Tf32 => "tf32",
             Self::Plain => "plain",
@@ -61,7 +72,7 @@ impl Family {
     pub(crate) fn runs_on(self, architecture: Architecture) -> bool {
         match self {
             Self::Wgmma => architecture == HOPPER,
-            Self::Mma | Self::Tf32 => architecture >= AMPERE,
+            Self::Decode | Self::Mma | Self::Tf32 => architecture >= AMPERE,
             Self::Plain => true,
         }
     }
@@ -69,6 +80,7 @@ impl Family {
     fn takes(self, dtype: DType) -> bool {
         match self {
             Self::Wgmma | Self::Mma => dtype != DType::F32,
+            Self::Decode => matches!(dtype, DType::F16 | DType::BF16),
             Self::Tf32 => dtype == DType::F32,
             Self::Plain => true,
         }
@@ -126,6 +138,16 @@ pub(crate) fn select_backward(
 
 /// The fastest family that can run the problem within the hints.
 pub(crate) fn select(pass: Pass<'_>, hints: &Hints, target: Target) -> Result<Selection> {
+    select_for(pass, hints, target, longest_query(pass.problem(), hints))
+}
+
+/// [`select`], for the sequences that have at most this many queries.
+fn select_for(
+    pass: Pass<'_>,
+    hints: &Hints,
+    target: Target,
+    longest_query: usize,
+) -> Result<Selection> {
     let problem = pass.problem();
     if let Some(what) = crate::backend::features().lacking(problem) {
         return Err(Error::Unsupported { backend: NAME.into(), what });
@@ -137,10 +159,11 @@ pub(crate) fn select(pass: Pass<'_>, hints: &Hints, target: Target) -> Result<Se
         shared_bytes: hints
             .shared_memory()
             .map_or(target.shared_bytes, |most| most.min(target.shared_bytes)),
-        longest_query: problem.longest_query(),
+        longest_query,
     };
     let is_wanted = |family: &Family| match hints.family() {
         Some(name) => name == family.name(),
+        None if *family == Family::Decode && !request.suits_decode() => false,
         None => family.runs_on(target.architecture) && family.takes(problem.dtype()),
     };
     let mut refusals = Vec::new();
@@ -179,6 +202,12 @@ impl Request<'_> {
                 return Err("would leave most of its rows idle".into());
             }
         }
+        if family == Family::Decode {
+            if self.pass.backward().is_some() {
+                return Err("has no backward kernel".into());
+            }
+            layouts::check_vector_rows(self.pass)?;
+        }
         let shape = match self.pass {
             Pass::Forward(_) => shapes::choose(family, self),
             Pass::Backward(_, gives) => {
@@ -197,7 +226,13 @@ impl Request<'_> {
 
     /// The rows that share one sequence's keys.
     fn group_rows(&self) -> usize {
-        self.longest_query * self.problem.group_size()
+        self.longest_query.saturating_mul(self.problem.group_size())
+    }
+
+    fn suits_decode(&self) -> bool {
+        self.pass.backward().is_none()
+            && self.hints.tile().is_none()
+            && self.group_rows() <= SHORT_ROWS
     }
 
     /// Whether there is no expression to evaluate.
@@ -208,7 +243,7 @@ impl Request<'_> {
     }
 
     fn is_decode(&self) -> bool {
-        self.group_rows() <= 64 || (self.longest_query <= 32 && !self.wgmma_can_fold())
+        self.group_rows() <= SHORT_ROWS || (self.longest_query <= 32 && !self.wgmma_can_fold())
     }
 
     /// A bulk copy fetches whole groups, so they must divide a warpgroup's rows.
@@ -221,6 +256,9 @@ impl Request<'_> {
         let is_backward = self.pass.backward().is_some();
         let tiling = if is_backward || (family == Family::Wgmma && !self.wgmma_can_fold()) {
             Tiling::new(shape.rows, shape.keys)
+        } else if self.longest_query < shape.rows {
+            // Whatever the batch's other sequences are like, one head cannot fill these tiles.
+            Tiling::folded(shape.rows, shape.keys, problem)
         } else {
             Tiling::fitted(shape.rows, shape.keys, problem, self.hints)
         };
@@ -231,7 +269,8 @@ impl Request<'_> {
             }
             None => refusals.join("; "),
         };
-        let variant = Variant::new(self.pass, family, shape, layouts::is_vectorised(self.pass));
+        let mut variant = Variant::new(self.pass, family, shape, layouts::is_vectorised(self.pass));
+        variant.is_updatable = self.hints.capacity().is_some();
         Selection { variant, tiling, reason }
     }
 }

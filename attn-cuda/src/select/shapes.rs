@@ -3,7 +3,7 @@
 
 use attn_api::DType;
 
-use super::{Family, Request};
+use super::{DECODE_ROWS, Family, Request, SHORT_ROWS, decode_shapes};
 
 /// wgmma reads its operands from shared memory in rows of this size.
 pub(crate) const SWIZZLED_ROW_BYTES: usize = 128;
@@ -58,20 +58,20 @@ pub(super) fn choose(family: Family, request: &Request<'_>) -> Option<Shape> {
     let tiles = if hinted.is_some() { hinted.as_slice() } else { tiles(family, request) };
     tiles.iter().find_map(|&(rows, keys)| match family {
         Family::Wgmma => wgmma(request, rows, keys),
+        Family::Decode => decode_shapes::fit(request, rows, keys),
         Family::Mma | Family::Tf32 => mma(request, rows, keys),
         Family::Plain => plain(request, rows, keys),
     })
 }
 
-/// A new length must not cost a compile, so of all lengths only two thresholds count here: decode has
-/// at most 16 rows to share its keys, and a short run at most 64.
 fn tiles(family: Family, request: &Request<'_>) -> &'static [(usize, usize)] {
     let width = request.problem.head_size().max(request.problem.value_size());
     match (family, request.group_rows()) {
         (Family::Wgmma, _) => wgmma_tiles(request, width),
+        (Family::Decode, _) => decode_shapes::tiles(request),
         (Family::Plain, _) => &[(16, 32), (4, 32)],
-        (_, ..=16) => &[(16, 32), (16, 16)],
-        (Family::Mma, ..=64) => &[(64, 64), (64, 32), (32, 32), (32, 16), (16, 16)],
+        (_, ..=DECODE_ROWS) => &[(16, 32), (16, 16)],
+        (Family::Mma, ..=SHORT_ROWS) => &[(64, 64), (64, 32), (32, 32), (32, 16), (16, 16)],
         (Family::Mma, _) if width <= 64 && request.is_plain() => {
             &[(128, 128), (128, 64), (64, 32), (16, 16)]
         }
@@ -87,9 +87,9 @@ fn tiles(family: Family, request: &Request<'_>) -> &'static [(usize, usize)] {
 
 /// Three warpgroups keep the tensor cores busier than two. But they leave no registers for
 /// expressions, and straddle the blocks that masks are made of. Narrow tiles waste less at a band's
-/// edges.
+/// edges, and are whole pages more often.
 fn wgmma_tiles(request: &Request<'_>, width: usize) -> &'static [(usize, usize)] {
-    let has_edges = !request.problem.band().is_open();
+    let has_edges = !request.problem.band().is_open() || request.problem.pages().is_some();
     match width {
         _ if !request.is_plain() => &[(128, 128), (128, 64)],
         _ if request.problem.dtype() == DType::F8E4M3 => &[(192, 128), (128, 128)],
@@ -174,13 +174,15 @@ fn mma(request: &Request<'_>, rows: usize, keys: usize) -> Option<Shape> {
 
     let head_pitch = (problem.head_size() * size).next_multiple_of(32) + 16;
     let value_pitch = value_warps * warp_features * size + 16;
+    let scale_bytes = if problem.kv_scales().is_some() { 8 } else { 0 };
     // A block of few rows only streams keys, and needs more of them in flight. A single buffer is
     // worse than any smaller tile.
     let most_stages = if rows <= 32 { 3 } else { 2 };
     let fewest_stages =
         if request.hints.tile().is_some() || (rows, keys) == (16, 16) { 1 } else { 2 };
     let mut shapes = (fewest_stages..=most_stages).rev().map(|stages| {
-        let shared_bytes = rows * head_pitch + stages * keys * (head_pitch + value_pitch);
+        let shared_bytes =
+            rows * head_pitch + stages * keys * (head_pitch + value_pitch + scale_bytes);
         Shape { value_warps, stages, shared_bytes, ..Shape::simple(rows, keys, warps) }
     });
     shapes.find(|shape| shape.shared_bytes <= request.shared_bytes)
