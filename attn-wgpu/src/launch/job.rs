@@ -106,6 +106,14 @@ impl<'a> Job<'a> {
         Ok(self.table.len() - words.len())
     }
 
+    /// Ends the submit unless it has room for `flops` more. A cut inside a kernel leaves the device
+    /// part idle.
+    pub(crate) fn make_room(&mut self, flops: u64) {
+        if self.submitted > 0 && self.submitted.saturating_add(flops) > self.backend.submit_flops {
+            self.submitted = self.submitted.max(self.backend.submit_flops);
+        }
+    }
+
     /// Adds `records` in order, and then the `runs` that they index. If they do not fit, it adds
     /// nothing.
     pub(crate) fn add(

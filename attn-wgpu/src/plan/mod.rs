@@ -12,7 +12,7 @@ use attn_api::{Choice, Error, Hints, Result};
 use attn_sparse::schedule::{KeySchedule, Schedule, Splitting, Tiling};
 
 use crate::context::saturate;
-use crate::launch::{Addressed, Fit, Job, Launch, Places, Role, Source, Step};
+use crate::launch::{Addressed, Fit, Job, Launch, Places, Record, Role, Source, Step};
 use crate::shape::{Gives, Loop, Shape};
 use crate::source::{self, Reading};
 use crate::{WgpuBackend, unusable_hint};
@@ -141,12 +141,11 @@ impl<'a> Planner<'a> {
         // Sorting by length would scatter neighbouring items over a large tensor's windows.
         let may_sort = !self.inputs().iter().chain(&self.loaded).any(|t| self.job.is_large(t));
         if pass.holds_keys {
-            let mut work =
-                Work::of_keys(problem, &KeySchedule::new(problem, tiling)?, pass.splitting)?;
+            let mut schedule = KeySchedule::new(problem, tiling)?;
             if may_sort {
-                work.balance(self.job.device().busy_workgroups());
+                schedule.balance(self.job.device().busy_workgroups() / 2);
             }
-            return Ok(work);
+            return Work::of_keys(problem, &schedule, pass.splitting);
         }
         let mut schedule =
             Schedule::of_sequences(&problem.with_blocks_kept(), tiling, pass.splitting, wanted)?;
@@ -264,6 +263,7 @@ impl<'a> Planner<'a> {
         records: Vec<ItemRecord<'_>>,
     ) -> Result<Fit> {
         steps.iter_mut().for_each(|step| step.folded_heads = work.folded_heads);
+        self.job.make_room(records.iter().map(Record::flops).fold(0, u64::saturating_add));
         self.job.add(steps, records, &work.run_words())
     }
 

@@ -1,6 +1,5 @@
 //! A schedule in the terms that the kernels have: what each item holds, and what it streams.
 
-use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -219,13 +218,6 @@ impl Work {
     pub(super) fn merge_none(&mut self) {
         self.items.iter_mut().for_each(|item| item.slot = None);
         self.merges.clear();
-    }
-
-    /// Puts the longest first, among as many neighbours as run at about the same time.
-    pub(super) fn balance(&mut self, neighbours: usize) {
-        for items in self.items.rchunks_mut(neighbours) {
-            items.sort_by_key(|item| Reverse(item.length));
-        }
     }
 
     pub(super) fn slots(&self) -> usize {
