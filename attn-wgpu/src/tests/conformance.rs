@@ -3,15 +3,17 @@ use attn_conformance::{Case, Suite};
 
 use super::{Outcome, check, check_each_family, is_required, open, open_as, report_skip, shared};
 
-/// The small suite. A backward pass compiles several kernels, so each family trains in one type.
-fn sample(trained_type: DType) -> Suite<'static> {
-    let is_kept =
-        |name: &String| !name.contains("backward/") || name.ends_with(&format!("/{trained_type}"));
+/// The small suite. Training compiles several kernels a check, so a family has a third of those
+/// checks, from the `turn`-th on, in one type.
+fn sample((trained_type, turn): (DType, usize)) -> Suite<'static> {
     let small = Suite::new().small();
-    small.names().into_iter().filter(is_kept).fold(small, Suite::filter)
+    let is_training = |name: &String| name.contains("backward/") || name.starts_with("dropout/");
+    let (mut training, others): (Vec<_>, Vec<_>) = small.names().into_iter().partition(is_training);
+    training.retain(|name| name.ends_with(&format!("/{trained_type}")));
+    training.into_iter().skip(turn).step_by(3).chain(others).fold(small, Suite::filter)
 }
 
-fn conforms(family: &str, trained_type: DType) {
+fn conforms(family: &str, training: (DType, usize)) {
     let Some(backend) = open() else { return };
     if !backend.families().contains(&family) {
         let reason = format!("{} has no family `{family}`", backend.device());
@@ -20,7 +22,7 @@ fn conforms(family: &str, trained_type: DType) {
     }
     // A software driver takes over ten minutes to compile the whole suite's kernels.
     let is_sampled = backend.is_emulated() && std::env::var_os("ATTN_WHOLE_SUITE").is_none();
-    let suite = if is_sampled { sample(trained_type) } else { Suite::new() };
+    let suite = if is_sampled { sample(training) } else { Suite::new() };
     let report = suite.family(family).run(&shared(&backend));
     assert!(report.is_success() && report.declined() == 0, "{report}");
     println!("{}{report}", if is_sampled { "small suite: " } else { "" });
@@ -28,17 +30,17 @@ fn conforms(family: &str, trained_type: DType) {
 
 #[test]
 fn cooperative_conforms() {
-    conforms("cooperative", DType::F16);
+    conforms("cooperative", (DType::F16, 0));
 }
 
 #[test]
 fn subgroup_conforms() {
-    conforms("subgroup", DType::BF16);
+    conforms("subgroup", (DType::BF16, 1));
 }
 
 #[test]
 fn core_conforms() {
-    conforms("core", DType::F32);
+    conforms("core", (DType::F32, 2));
 }
 
 /// `ATTN_CASES` names a folder of case files with expected values.

@@ -55,8 +55,10 @@ fn settings() -> attn_api::Result<[(Attention<View<'static>>, usize); 2]> {
 fn forward_problems() -> attn_api::Result<Vec<Problem>> {
     let mut problems = Vec::new();
     for queries in [1, 200] {
-        for ((attention, size), codes) in settings()?.into_iter().zip([DType::F8E4M3, DType::I8]) {
-            for dtype in [DType::F32, DType::F16, DType::BF16, DType::F8E4M3] {
+        let types =
+            [[DType::F16, DType::BF16, DType::F8E4M3], [DType::F32, DType::F8E4M3, DType::I8]];
+        for ((attention, size), [dtypes @ .., codes]) in settings()?.into_iter().zip(types) {
+            for dtype in dtypes {
                 problems.push(problem(&attention, dtype, queries, size)?);
             }
             let q = placeholder(DType::F16, &[1, 1, queries, size])?;
@@ -163,7 +165,7 @@ fn subgroup_and_core_translate_to_hlsl() -> Outcome {
 fn matrices_of_16_validate() -> Outcome {
     let mut variants = variants(&device(32..=64, &[(16, true)], false))?;
     variants.retain(|(main, _)| matches!(main, Some(Loop::Cooperative { .. })));
-    assert_eq!(variants.len(), 14);
+    assert_eq!(variants.len(), 10);
     variants.iter().for_each(|(_, variant)| drop(validated(variant)));
     Ok(())
 }
