@@ -116,7 +116,7 @@ impl Hints {
 
     /// Makes a sequence's bits depend on its own data, lengths and offset alone: not on the other
     /// sequences, its place among them, its padding or its page ids. It may cost time, and is for
-    /// the forward pass.
+    /// the forward pass with no dropout.
     ///
     /// A backend then picks kernels, tiles and splits by nothing that the batch as a whole decides.
     pub fn with_batch_invariance(mut self) -> Self {
@@ -129,7 +129,8 @@ impl Hints {
     ///
     /// The keys are paged, and the queries ragged, one for each sequence, or stored as
     /// `[B, L, H, D]`. Two results are [merged](crate::merge), each rounded to the output's type
-    /// and kept in the plan. It goes with neither dropout nor batch invariance.
+    /// and kept in the plan, so precision falls where all of a row's scores are in the thousands.
+    /// It goes with neither dropout nor batch invariance.
     pub fn with_shared_prefixes(mut self) -> Self {
         self.shares_prefixes = true;
         self

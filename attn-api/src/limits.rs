@@ -11,6 +11,8 @@ pub const MAX_LENGTH: usize = 1 << 28;
 pub const MAX_SEQUENCES: usize = 1 << 24;
 /// Query heads.
 pub const MAX_HEADS: usize = 1 << 20;
+/// Features of a row that is appended or merged.
+pub const MAX_FEATURES: usize = 1 << 16;
 /// Layers of one cache.
 pub const MAX_LAYERS: usize = 1 << 16;
 /// Query rows over all sequences and heads.

@@ -29,7 +29,12 @@ impl<'a> MergeTensors<'a> {
     }
 
     fn checked(self) -> Result<(MergeProblem, Views<'a>)> {
-        let shape = four_axes("out", &self.out.layout())?;
+        // A compact output may have no heads.
+        let shape = match *self.out.layout().shape() {
+            [batch, 0, rows, features] => [batch, 0, rows, features],
+            _ => four_axes("out", &self.out.layout())?,
+        };
+        limits::check("the number of features", shape[3], limits::MAX_FEATURES)?;
         limits::check("the number of query rows", shape[..3].iter().product(), limits::MAX_ROWS)?;
         let mut views = Views::default();
         let mut part = |[out_name, lse_name]: [&'static str; 2], [out, lse]: [View<'a>; 2]| {

@@ -87,6 +87,15 @@ impl Plan {
     ) -> Result<Self> {
         hints.validate()?;
         check_features(&**backend, problem)?;
+        let unusable = |reason: &str| Error::UnusableHint {
+            backend: backend.name().into(),
+            reason: reason.into(),
+        };
+        if hints.is_batch_invariant() && problem.dropout().is_some() {
+            return Err(unusable(
+                "dropout follows a sequence's place, so it is not batch invariant",
+            ));
+        }
         let prepared = match BackwardProblem::of(problem) {
             Some(_)
                 if hints.capacity().is_some()
@@ -95,10 +104,7 @@ impl Plan {
             {
                 let reason =
                     "a capacity, batch invariance and shared prefixes are for the forward pass";
-                return Err(Error::UnusableHint {
-                    backend: backend.name().into(),
-                    reason: reason.into(),
-                });
+                return Err(unusable(reason));
             }
             Some(problem) => backend.plan_backward(&problem, hints)?,
             None => {
@@ -109,8 +115,11 @@ impl Plan {
                 }
             }
         };
+        // A backend can return a kernel that it made for something else, and callers in this crate
+        // lay out tensors by the plan's problem.
+        problem.difference(&prepared.problem).map_or(Ok(()), mismatch)?;
         if let Some(reason) = hints.ignored_by(&prepared.choice) {
-            return Err(Error::UnusableHint { backend: backend.name().into(), reason });
+            return Err(unusable(&reason));
         }
         let bytes = if hints.borrows_workspace { 0 } else { prepared.workspace_bytes };
         let workspace = (bytes > 0).then(|| Tensor::zeros(&**backend, DType::Bool, &[bytes]));

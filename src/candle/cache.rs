@@ -1,10 +1,9 @@
 //! The paged cache over candle tensors.
 
 use std::marker::PhantomData;
-use std::ops::Deref;
 
 use attn_api::{CacheConfig, Hints, SequenceId};
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor, Var};
 
 use super::handover::without_gradients;
 use super::layouts::{self, Input, Outputs};
@@ -12,12 +11,14 @@ use super::lender::Lender;
 use super::{Attention, check_device, refusal};
 
 /// A [`KvCache`](crate::KvCache) on a candle device: the CPU, or CUDA in the order of the device's
-/// stream. It derefs to that type for lengths and counts of pages.
+/// stream.
 pub struct KvCache {
     cache: attn_api::KvCache,
     // After the cache, whose memory is freed on the lender's stream.
     lender: Lender,
     device: Device,
+    /// Stands for every tracked key and value that was stored, without keeping their graphs alive.
+    tracked: Option<Tensor>,
 }
 
 impl KvCache {
@@ -25,7 +26,7 @@ impl KvCache {
     pub fn new(config: &CacheConfig, device: &Device) -> Result<Self> {
         let lender = Lender::new(device).map_err(refusal)?;
         let cache = attn_api::KvCache::new(&lender.backend(), config).map_err(refusal)?;
-        Ok(Self { cache, lender, device: device.clone() })
+        Ok(Self { cache, lender, device: device.clone(), tracked: None })
     }
 
     /// See [`attn_api::KvCache::set_hints`].
@@ -53,18 +54,36 @@ impl KvCache {
         self.cache.free(sequence).map_err(refusal)
     }
 
+    /// See [`attn_api::KvCache::len`].
+    pub fn len(&self, sequence: SequenceId) -> Result<usize> {
+        self.cache.len(sequence).map_err(refusal)
+    }
+
+    /// See [`attn_api::KvCache::free_pages`].
+    pub fn free_pages(&self) -> usize {
+        self.cache.free_pages()
+    }
+
+    /// See [`attn_api::KvCache::pages_needed`].
+    pub fn pages_needed(&self, batch: &[(SequenceId, usize)]) -> Result<usize> {
+        self.cache.pages_needed(batch).map_err(refusal)
+    }
+
+    /// See [`attn_api::KvCache::byte_len`].
+    pub fn byte_len(&self) -> usize {
+        self.cache.byte_len()
+    }
+
     /// See [`attn_api::KvCache::step`].
     pub fn step(&mut self, batch: &[(SequenceId, usize)]) -> Result<Step<'_>> {
         let step = self.lender.enter().and_then(|()| self.cache.step(batch)).map_err(refusal)?;
-        Ok(Step { step, lender: &self.lender, device: &self.device, on_one_thread: PhantomData })
-    }
-}
-
-impl Deref for KvCache {
-    type Target = attn_api::KvCache;
-
-    fn deref(&self) -> &Self::Target {
-        &self.cache
+        Ok(Step {
+            step,
+            lender: &self.lender,
+            device: &self.device,
+            tracked: &mut self.tracked,
+            on_one_thread: PhantomData,
+        })
     }
 }
 
@@ -87,6 +106,7 @@ pub struct Step<'c> {
     step: attn_api::Step<'c>,
     lender: &'c Lender,
     device: &'c Device,
+    tracked: &'c mut Option<Tensor>,
     /// candle's default CUDA stream is a different one on each thread.
     on_one_thread: PhantomData<*const ()>,
 }
@@ -108,6 +128,9 @@ impl Step<'_> {
     ) -> Result<Tensor> {
         let named = [("q", q), ("k", k)].into_iter().chain(v.map(|v| ("v", v)));
         check_device(self.device, "the cache", named.clone())?;
+        if self.tracked.is_none() && [k].into_iter().chain(v).any(Tensor::track_op) {
+            *self.tracked = Some(Var::zeros((), DType::F32, self.device)?.into_inner());
+        }
         let mut run = || -> attn_api::Result<_> {
             let [_, heads, _, features] = layouts::four_axes("q", q)?;
             let rotated =
@@ -122,19 +145,19 @@ impl Step<'_> {
             })?;
             Ok(rotated.map(|rotated| (rotated, filled)))
         };
-        let q = match run().map_err(refusal)? {
+        let rotated = match run().map_err(refusal)? {
             Some((rotated, filled)) => rotated.tensors(filled)?.0,
             None => q.detach(),
         };
-        let [q] = without_gradients(named.map(|(_, tensor)| tensor), [q])?;
-        Ok(q)
+        let [rotated] = without_gradients([q].into_iter(), [rotated])?;
+        Ok(rotated)
     }
 
     /// The output of `attention` for the new tokens' queries over one layer's keys, the new ones
     /// included. It is stored as [`Forward::forward`](super::Forward::forward)'s is.
     pub fn attend(&mut self, layer: usize, attention: &Attention, q: &Tensor) -> Result<Tensor> {
         let (out, _) = self.run(layer, attention, q, false)?;
-        let [out] = without_gradients(tracked(attention, q), [out])?;
+        let [out] = without_gradients(self.sources(attention, q), [out])?;
         Ok(out)
     }
 
@@ -146,12 +169,23 @@ impl Step<'_> {
         q: &Tensor,
     ) -> Result<(Tensor, Tensor)> {
         let (out, lse) = self.run(layer, attention, q, true)?;
-        Ok(without_gradients(tracked(attention, q), [out, lse.expect("it was asked for")])?.into())
+        Ok(without_gradients(self.sources(attention, q), [out, lse.expect("it was asked for")])?
+            .into())
     }
 
     /// See [`attn_api::Step::commit`].
     pub fn commit(self) -> Result<()> {
         self.step.commit().map_err(refusal)
+    }
+
+    /// The tensors that a result depends on.
+    fn sources<'a>(
+        &'a self,
+        attention: &'a Attention,
+        q: &'a Tensor,
+    ) -> impl Iterator<Item = &'a Tensor> {
+        let options = attention.tensors().map(|(_, tensor)| tensor);
+        [q].into_iter().chain(options).chain(self.tracked.as_ref())
     }
 
     fn run(
@@ -183,8 +217,4 @@ impl std::fmt::Debug for Step<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.step.fmt(f)
     }
-}
-
-fn tracked<'a>(attention: &'a Attention, q: &'a Tensor) -> impl Iterator<Item = &'a Tensor> {
-    [q].into_iter().chain(attention.tensors().map(|(_, tensor)| tensor))
 }

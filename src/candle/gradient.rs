@@ -42,7 +42,7 @@ pub(super) fn is_tracked(attention: &Attention, qkv: [&Tensor; 3]) -> bool {
     qkv.iter().any(|tensor| tensor.track_op()) || trained(attention).next().is_some()
 }
 
-/// Runs a pass on a device that the tensors are not on, and gives a gradient for each layout.
+/// Runs a pass on another device or under other hints, and gives a gradient for each layout.
 pub(super) type Elsewhere = Box<dyn Fn(&Pass<'_>, &[Layout]) -> Result<Vec<Storage>> + Send + Sync>;
 
 /// What the operations of one call share.
@@ -153,7 +153,7 @@ impl Saved {
         let layouts = pass.layouts().map_err(refusal)?;
         let mut gradients = match &self.elsewhere {
             Some(run) => run(&pass, &layouts)?.into_iter(),
-            None => pass.run(&layouts).map_err(refusal)?.into_iter(),
+            None => pass.run(&layouts, false).map_err(refusal)?.into_iter(),
         };
         let mut next = |operand| finished(gradients.next().expect("one each"), operand, lse);
         let (dq, dk) = (next(operands[0])?, next(operands[1])?);
@@ -190,8 +190,12 @@ impl Pass<'_> {
         inputs.chain(options).map(layout).collect()
     }
 
-    fn run(&self, layouts: &[Layout]) -> attn_api::Result<Vec<Storage>> {
-        let is_deterministic = IS_DETERMINISTIC.load(Ordering::Relaxed);
+    pub(super) fn run(
+        &self,
+        layouts: &[Layout],
+        is_hinted: bool,
+    ) -> attn_api::Result<Vec<Storage>> {
+        let is_deterministic = is_hinted || IS_DETERMINISTIC.load(Ordering::Relaxed);
         let hints = if is_deterministic { Hints::new().with_determinism() } else { Hints::new() };
         Lender::shared(self.qkv[0].device(), |lender, plans| {
             lender.fill_with(

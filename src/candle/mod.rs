@@ -70,6 +70,7 @@ pub trait Forward: sealed::Sealed {
     fn forward_with_lse(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)>;
 
     /// [`forward`](Self::forward) following `hints`, such as batch invariance or shared prefixes.
+    /// Of them, the backward pass follows determinism alone.
     fn forward_with_hints(
         &self,
         q: &Tensor,
@@ -159,7 +160,10 @@ fn fused(
         return outputs.tensors(filled);
     }
     let results = (filled.remove(0), filled.remove(0));
-    let (out, lse) = gradient::track(attention, qkv, &outputs, results, with_lse, None)?;
+    let deterministic = hints.is_deterministic().then(|| -> gradient::Elsewhere {
+        Box::new(|pass, layouts| pass.run(layouts, true).map_err(refusal))
+    });
+    let (out, lse) = gradient::track(attention, qkv, &outputs, results, with_lse, deterministic)?;
     Ok((outputs.logical(out)?, lse))
 }
 

@@ -85,7 +85,8 @@ pub fn a_latent_cache_moves_between_threads(device: &Device) -> Result<()> {
     let (id, k) = (cache.add(), Var::from_tensor(&k)?);
     let mut grow = |start, tokens| -> Result<()> {
         let mut step = cache.step(&[(id, tokens)])?;
-        let q = step.append(0, &q.narrow(2, start, tokens)?, &k.narrow(2, start, tokens)?, None)?;
+        let q = q.narrow(2, start, tokens)?;
+        step.append(0, &q, &k.narrow(2, start, tokens)?, None)?;
         let out = step.attend(0, &Attention::new().causal(), &q)?;
         assert_close(&out, &want.narrow(2, start, tokens)?);
         assert!(out.sum_all()?.backward().is_err(), "the gradient of k was dropped");

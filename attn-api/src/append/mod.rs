@@ -62,6 +62,7 @@ impl Append {
             tokens => Err(Error::option(option, format!("{given} values for {tokens} tokens"))),
         };
         count("slots", self.slots.len())?;
+        limits::check("the number of slots in a pool", pages * page_size, limits::MAX_LENGTH)?;
         check_slots(&self.slots, pages * page_size)?;
         let rotation = self.rope.as_ref().map(|(rope, positions)| {
             count("positions", positions.len())?;
@@ -214,6 +215,7 @@ impl<'a> AppendTensors<'a> {
         let [pages, _, page_size, _] = four_axes("k_pool", &pool.rows.layout())?;
         let check_source = |name, view: &View<'_>, heads: usize, features| {
             expect(name, &view.layout(), WIDE_FLOATS, &[batch, heads, len, features])?;
+            limits::check("the number of features", features, limits::MAX_FEATURES)?;
             limits::check("the number of new rows", batch * heads * len, limits::MAX_ROWS)
         };
         check_source("k", &k, heads, features)?;

@@ -69,6 +69,9 @@ pub(crate) fn prepare(
         hints.with_capacity(Capacity::new(most.sequences(), tokens, most.keys()))
     });
     let [prefix, rest] = parts(problem, &groups)?;
+    if hints.capacity().is_some() {
+        check_updatable(problem, [&prefix, &rest])?;
+    }
     let plans = [Plan::of(backend, &prefix, &packed_hints)?, Plan::of(backend, &rest, &hints)?];
     let [batch, heads, rows, features] = problem.out().shape();
     let partial = || -> Result<[Tensor; 2]> {
@@ -110,6 +113,19 @@ fn parts(problem: &Problem, groups: &[Group]) -> Result<[Problem; 2]> {
     let rest = Problem { pages: Some(PageTables::new(size, tables, &lens)?), ..whole.clone() };
     let rest = rest.keys_from(&Counts::Each(starts.clone()), None, |index| lens[index])?;
     Ok([over_prefixes(whole, groups, &starts)?, rest])
+}
+
+/// The tables that give the parts their true coordinates could not follow an update.
+fn check_updatable(whole: &Problem, parts: [&Problem; 2]) -> Result<()> {
+    let tables = |problem: &Problem| {
+        [problem.score(), problem.mask()].map(|program| program.map_or(0, |own| own.tables().len()))
+    };
+    if parts.into_iter().any(|part| tables(part) != tables(whole)) {
+        let reason = "with shared prefixes, every row must see its whole prefix, so none may be \
+                      padding, and no expression may read a coordinate but the heads";
+        return Err(Error::option("capacity", reason));
+    }
+    Ok(())
 }
 
 fn over_prefixes(whole: Problem, groups: &[Group], shared: &[usize]) -> Result<Problem> {
@@ -233,6 +249,7 @@ impl Kernel for SharedPrefixes {
     fn update(&mut self, problem: &Problem) -> Result<Update> {
         let pages = problem.pages().expect("an update keeps the keys paged");
         let [prefix, rest] = parts(problem, &groups(pages))?;
+        check_updatable(problem, [&prefix, &rest])?;
         let [prefix_plan, rest_plan] = &mut self.plans;
         let former = prefix_plan.problem().clone();
         if prefix_plan.update_in_place(&prefix)? == Update::PlanAgain {

@@ -117,6 +117,7 @@ pub struct Problem {
     pub(super) sequences: Sequences,
     pub(super) pages: Option<PageTables>,
     pub(super) values_in_keys: bool,
+    pub(super) is_shard: bool,
     pub(super) heads: Option<Arc<ActiveHeads>>,
     pub(super) scale: f32,
     pub(super) band: Band,
@@ -372,6 +373,7 @@ impl Problem {
             let option = first_true([
                 (storage(self) != storage(planned), "how the lengths or offsets are given"),
                 (self.values_in_keys != planned.values_in_keys, "whether the keys hold the values"),
+                (self.is_shard != planned.is_shard, "whether the keys are a shard"),
                 (self.heads != planned.heads, "the active heads"),
                 (self.band != planned.band, "the causal or window bounds"),
                 (structure(&self.score) != structure(&planned.score), "the score change"),

@@ -70,6 +70,7 @@ impl<'a> Call<'a> {
             tensors: Vec::new(),
             sequences: whole.unwrap_or_else(|| sequences.clone()),
             pages: attention.options.pages.clone(),
+            is_shard: shard.is_some(),
             values_in_keys: attention.options.values_in_keys,
             heads,
             scale: 1.0,

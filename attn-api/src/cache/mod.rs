@@ -7,6 +7,7 @@ mod step;
 use std::fmt;
 use std::sync::Arc;
 
+use crate::expr::SlotId;
 use crate::{
     Attention, AttentionBackend, CopyPlan, DType, Error, Hints, Layout, PageCopy, PageTables, Pool,
     Result, Tensor, View,
@@ -166,6 +167,12 @@ impl KvCache {
         attention: &Attention<View<'a>>,
     ) -> Result<(Attention<View<'a>>, [View<'a>; 2])> {
         self.check_layer(layer)?;
+        if attention.options.pages.is_some() || attention.bound(SlotId::KeyScales).is_some() {
+            return Err(Error::option(
+                "cache",
+                "it gives the page tables and scales, so leave them out",
+            ));
+        }
         let Layer { keys, values } = &self.layers[layer];
         let mut attention = attention.clone().paged(tables);
         if values.is_none() {

@@ -116,6 +116,16 @@ impl<'c> Step<'c> {
     ) -> Result<()> {
         let (mut attention, [k, v]) = self.cache.read(layer, &self.growth.tables, attention)?;
         self.check_written(layer)?;
+        let (config, dtype) = (&self.cache.config, q.layout().dtype());
+        if !config.is_quantised() && config.dtype != dtype {
+            return Err(Error::tensor(
+                "q",
+                format!("it is {dtype}, but the cache is {}", config.dtype),
+            ));
+        }
+        if self.cache.hints.borrows_workspace {
+            return Err(Error::option("hints", "a step has no workspace to lend"));
+        }
         if self.is_packed("q", &q)? {
             attention = attention.ragged_queries(&self.growth.bounds);
         }

@@ -53,6 +53,8 @@ fn bad_append_tensors_are_refused() {
             keys(Pool::with_fixed_scales(absent_mut(I8, &POOL), absent(F32, &[2]))),
             "does not broadcast",
         ),
+        (AppendTensors::new(absent(F32, &[0, 1, 1, 1 << 20]), pool([0, 1, 1, 1 << 20])), "limit"),
+        (keys(pool([1 << 27, 2, 4, 4])), "limit"),
         (keys(pool([2, 1, 4, 4])), "`k_pool`"),
         (AppendTensors::new(absent(I8, &NEW), pool(POOL)), "`k`: it is i8"),
         (plain().values(absent(F32, &[1, 2, 2, 4]), pool(POOL)), "`v`"),
@@ -116,6 +118,7 @@ fn bad_merges_are_refused() {
     let cases = [
         (with([absent(F32, &POOL), part[1]], F32), "`second out`"),
         (with([part[0], absent(BF16, &NEW[..3])], F32), "`second lse`"),
+        (MergeTensors::new([part; 2], absent_mut(F32, &[0, 1, 1, 1 << 20])), "limit"),
         (with(part, I8), "`out`"),
         (with(part, F32).lse(absent_mut(F32, &NEW)), "`lse`"),
     ];
@@ -178,6 +181,11 @@ fn a_misused_cache_stays_as_it_was() -> Result<()> {
     append(&mut step, 0, [1, 1, 4, 4])?;
     let out = ViewMut::from_slice(&mut out, &[1, 1, 4, 4])?;
     assert_refused(step.attend(1, &Attention::new(), q, out, None), "appended to layer 1");
+    let result = || absent_mut(F32, &[1, 1, 4, 4]);
+    let paged = Attention::new().paged(step.tables());
+    assert_refused(step.attend(0, &paged, q, result(), None), "leave them out");
+    let narrow = absent(BF16, &[1, 1, 4, 4]);
+    assert_refused(step.attend(0, &Attention::new(), narrow, result(), None), "the cache is f32");
     assert_refused(step.commit(), "appended to layer 1");
     assert_eq!((cache.len(a)?, cache.len(b)?, cache.free_pages()), (0, 0, 3));
     Ok(())

@@ -272,6 +272,12 @@ fn shared_prefixes_are_found_or_refused() {
     assert_eq!(shared([&[3, 1], &[2, 1]], [8, 8]), 0);
 
     let good = || paged([&[3, 1], &[3, 2]], [8, 8]);
+    let updatable = hints.clone().with_capacity(Capacity::new(2, 1, 8));
+    assert_refused(plan(good().q_lens(&[1, 0]), &updatable), "none may be padding");
+    assert_refused(
+        plan(good().dropout(0.5, 0), &Hints::new().with_batch_invariance()),
+        "not batch invariant",
+    );
     assert_refused(plan(good().dropout(0.5, 0), &hints), "neither dropout");
     assert_refused(plan(good(), &hints.clone().with_batch_invariance()), "nor batch invariance");
     assert_refused(
@@ -281,6 +287,37 @@ fn shared_prefixes_are_found_or_refused() {
     let (q, pool) = ([2, 2, 3, 4], absent(F32, &[6, 2, 4, 4]));
     let by_head = Tensors::new(absent(F32, &q), pool, pool, absent_mut(F32, &q));
     assert_refused(good().plan_with(&backend, by_head, &hints), "in one run");
+}
+
+/// Plans something other than what it is asked for.
+struct Stale(Problem);
+
+impl AttentionBackend for Stale {
+    fn name(&self) -> &str {
+        "stale"
+    }
+
+    fn device(&self) -> String {
+        "the host".into()
+    }
+
+    fn features(&self) -> Features {
+        serving().features()
+    }
+
+    fn plan(&self, _: &Problem, hints: &Hints) -> Result<Prepared> {
+        serving().plan(&self.0, hints)
+    }
+}
+
+#[test]
+fn a_kernel_made_for_another_problem_is_refused_at_once() {
+    let stale: Arc<dyn AttentionBackend> =
+        Arc::new(Stale(problem(&Options::new(), [1, 1, 1, 999, 4]).unwrap()));
+    for hints in [Hints::new(), Hints::new().with_shared_prefixes()] {
+        let plan = paged([&[3, 1], &[3, 2]], [8, 8]).plan_with(&stale, pooled(1, [F32; 2]), &hints);
+        assert!(matches!(plan, Err(Error::PlanMismatch { .. })), "{plan:?}");
+    }
 }
 
 #[test]

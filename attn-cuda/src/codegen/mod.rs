@@ -6,7 +6,7 @@ mod wgmma;
 use std::fmt::Write;
 
 use attn_api::DType;
-use attn_api::backend::{BackwardProblem, LARGE_LSE, Operand};
+use attn_api::backend::{BackwardProblem, Operand};
 use attn_api::ir::{Node, Op};
 
 use crate::select::{Family, Gives, Pass, Shape};
@@ -42,6 +42,7 @@ pub(crate) struct Variant {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Loads {
+    large_lse: usize,
     outputs: usize,
     /// Each load's output, and the nodes of its indices and slope.
     each: Vec<(usize, Vec<Vec<Node>>)>,
@@ -51,6 +52,7 @@ impl Variant {
     pub(crate) fn new(pass: Pass<'_>, family: Family, shape: Shape, is_vectorised: bool) -> Self {
         let problem = pass.problem();
         let loads = pass.backward().map(|problem| Loads {
+            large_lse: problem.large_lse() as usize,
             outputs: problem.d_tensors().len(),
             each: Vec::from_iter(problem.loads().iter().map(|load| {
                 let programs = load.index().iter().chain(load.slope());
@@ -240,7 +242,7 @@ fn constants(variant: &Variant) -> String {
         ("IS_QUANTISED", variant.is_quantised().into()),
         ("IS_UPDATABLE", variant.is_updatable.into()),
         ("VALUES_IN_KEYS", variant.values_in_keys.into()),
-        ("LARGE_LSE", LARGE_LSE as usize),
+        ("LARGE_LSE", variant.loads.as_ref().map_or(0, |loads| loads.large_lse)),
         ("GIVES_DQ", (variant.gives == Some(Gives::Dq)).into()),
         ("GIVES_DK", variant.gives.is_some_and(Gives::dk).into()),
         ("GIVES_DV", variant.gives.is_some_and(Gives::dv).into()),

@@ -1,6 +1,6 @@
 //! The backward pass: each row's terms, and then a main loop for each gradient.
 
-use attn_api::backend::{BackwardCall, BackwardProblem, LARGE_LSE, LoadGradient, Prepared};
+use attn_api::backend::{BackwardCall, BackwardProblem, LoadGradient, Prepared};
 use attn_api::{Hints, Result};
 use attn_sparse::schedule::Splitting;
 
@@ -127,7 +127,7 @@ impl Backward<'_> {
         let (problem, tensors) = (self.problem, self.shared());
         let steps = vec![
             self.planner.step(Variant::row_terms(), &tensors).with_own([
-                LARGE_LSE.to_bits(),
+                problem.large_lse().to_bits(),
                 0,
                 0,
                 0,

@@ -42,10 +42,11 @@ pub const LARGE_LSE: f32 = 256.0;
 /// - **Empty rows.** A row whose LSE is `-inf` adds nothing anywhere, whatever its `d_lse` holds,
 ///   and its `dq` is 0. The same goes for padding rows, whose `q`, `out`, `lse`, `d_out` and `d_lse`
 ///   may hold anything.
-/// - **Large LSEs.** Where `lse` is finite and `|lse| >=` [`LARGE_LSE`], a pass ahead of the main
-///   one recomputes the row's scores and takes `c = ln(sum(exp(s[j] - lse)))`, with the sink as one
-///   more score. Then `p[j] = exp((s[j] - lse) - c)`, and likewise for the sink. That pass keeps a
-///   running maximum, since a recomputed score may round to above the saved LSE.
+/// - **Large LSEs.** Where `lse` is finite and reaches [`large_lse`](Self::large_lse) in size, a
+///   pass ahead of the main one recomputes the row's scores and takes
+///   `c = ln(sum(exp(s[j] - lse)))`, with the sink as one more score. Then
+///   `p[j] = exp((s[j] - lse) - c)`, and likewise for the sink. That pass keeps a running maximum,
+///   since a recomputed score may round to above the saved LSE.
 /// - **Inactive heads.** They add nothing anywhere, whatever their inputs hold. Their `dq` and
 ///   `d_sink` are 0, as are `dk` and `dv` of a group with no active head.
 /// - **Every element** of every output is written, [unused keys](Self::unused_keys) included.
@@ -83,6 +84,12 @@ impl BackwardProblem {
 
     fn part(&self) -> &Backward {
         self.0.backward.as_ref().expect("it is only made from a problem with a backward part")
+    }
+
+    /// [`LARGE_LSE`], but 2^24 for a [shard](crate::Attention::key_shard). A shard's LSE may cover
+    /// keys that it does not have, so it is trusted for as long as it says anything of the sum.
+    pub fn large_lse(&self) -> f32 {
+        if self.0.is_shard { (1 << 24) as f32 } else { LARGE_LSE }
     }
 
     /// The gradient that arrives at the output, of the output's type and shape.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use attn_api::DType::{self, BF16, F32};
-use attn_api::{AttentionBackend, Feature, Hints};
+use attn_api::{Attention, AttentionBackend, Feature, Gradients, Hints, Tensor};
 
 use super::merge;
 use crate::checks::Checks;
@@ -14,7 +14,7 @@ use crate::judge::Verdict;
 use crate::reference::{GradientReference, Reference};
 use crate::storage::Storage;
 use crate::tolerance::Rounding;
-use crate::{Accuracy, Case, HostTensor, Outputs, Result};
+use crate::{Accuracy, Case, Error, HostTensor, Outputs, Result};
 
 /// The first rows see nothing of the last shard, and the last rows nothing of the first.
 const SHARDS: [Range<usize>; 3] = [0..70, 70..333, 333..LONG];
@@ -33,6 +33,29 @@ pub(super) fn add(checks: &mut Checks) {
     checks.scenario("backward/shards/window", &needs[..5], run).only(&[F32, BF16]);
     let run = move |backend: &_, t| backward(backend, &options(t)?);
     checks.scenario("backward/shards/alibi_and_sinks", &needs, run).only(&[F32]);
+    checks
+        .scenario("backward/shards/large_lse", &[Backward, Lse, ScoreExpression], large_lse)
+        .only(&[F32]);
+}
+
+/// Each of 8 keys has a score of -300, and so an eighth of the weight, also in a shard of 4.
+fn large_lse(backend: &Arc<dyn AttentionBackend>, dtype: DType) -> Result<Accuracy> {
+    let filled = |value, shape: &[usize]| {
+        Tensor::from_f32(&**backend, dtype, &vec![value; shape.iter().product()], shape)
+    };
+    let (row, keys) = ([1, 1, 1, D], [1, 1, 4, D]);
+    let (q, k, ones) = (filled(0.0, &row)?, filled(1.0, &keys)?, filled(1.0, &row)?);
+    let (bias, lse) = (filled(-300.0, &[1])?, filled(8_f32.ln() - 300.0, &row[..3])?);
+    let mut results = [filled(0.0, &row)?, filled(0.0, &keys)?, filled(0.0, &keys)?];
+    let (inputs, outputs) =
+        ([q.view(), k.view(), k.view()], results.each_mut().map(Tensor::view_mut));
+    let gradients = Gradients::new(inputs, ones.view(), lse.view(), ones.view(), outputs);
+    Attention::new().bias(bias.view()).key_shard(0, 8).backward(backend, gradients)?;
+    // An f32 LSE of this size is within 2^-16, and so is each weight's logarithm.
+    match results[2].to_f32().wait()?.into_iter().find(|dv| !(0.1249..0.1251).contains(dv)) {
+        Some(dv) => Err(Error::Mismatch(format!("dv is {dv}, not 0.125"))),
+        None => Ok(Accuracy::default()),
+    }
 }
 
 /// The case over some of its keys. The sinks go with the first shard alone.

@@ -1,6 +1,5 @@
 //! What is done once for each row: its statistics before the rounds, and its `dq` after them.
 
-use attn_api::backend::LARGE_LSE;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::plan::RowBlock;
@@ -34,8 +33,8 @@ pub(super) fn is_empty([minus_lse, ..]: Statistics<f32>) -> bool {
     minus_lse == f32::NEG_INFINITY
 }
 
-fn is_large([minus_lse, ..]: Statistics<f32>) -> bool {
-    minus_lse.is_finite() && minus_lse.abs() >= LARGE_LSE
+fn is_large(job: &Job<'_>, [minus_lse, ..]: Statistics<f32>) -> bool {
+    minus_lse.is_finite() && minus_lse.abs() >= job.problem.large_lse()
 }
 
 fn sink(job: &Job<'_>, query: &Query) -> f32 {
@@ -72,7 +71,7 @@ pub(super) unsafe fn prepare<S: Simd>(worker: &mut Worker<'_, S>, block: &RowBlo
         let delta = dot(simd, out, d_out) - job.d_lse.map_or(0.0, |d_lse| d_lse.float(at));
         set::<S>(statistics, row, [-lse, 0.0, 1.0, delta]);
     }
-    if (0..live).any(|row| is_large(get::<S>(statistics, row))) {
+    if (0..live).any(|row| is_large(job, get::<S>(statistics, row))) {
         renormalise(worker, block, statistics);
     }
 }
@@ -114,7 +113,7 @@ fn renormalise<S: Simd>(
     let (_, live) = worker.list(block);
     for (row, query) in worker.queries[..live].iter().enumerate() {
         let old @ [minus_lse, .., delta] = get::<S>(statistics, row);
-        if is_large(old) {
+        if is_large(job, old) {
             let keys = worker.panels.state.totals(row / S::LANES, row % S::LANES);
             let sink = sink(job, query) + minus_lse;
             let maximum = keys.maximum.max(sink);
