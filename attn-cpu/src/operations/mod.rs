@@ -21,6 +21,10 @@ const TASKS_PER_THREAD: usize = 8;
 fn for_each_row(shape: [usize; 4], visit: impl Fn([usize; 3], [&mut [f32]; 2]) + Sync) {
     let [batch, heads, positions, width] = shape;
     let (rows, step) = (batch * heads * positions, TASK.div_ceil(width.max(1)));
+    // An empty tensor may be of any width, which must not size the scratch memory.
+    if rows == 0 {
+        return;
+    }
     let tasks = rows.div_ceil(step);
     threads::share(tasks, tasks / TASKS_PER_THREAD, &|queue| {
         scratch::with_buffers([width; 2], |[first, second]| {

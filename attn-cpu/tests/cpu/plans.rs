@@ -1,5 +1,6 @@
 use attn_api::backend::Problem;
 use attn_api::{Attention, DType, Error, Hints, Layout, Tensors, View, ViewMut, registry};
+use attn_conformance::Case;
 
 use crate::{cpu, families};
 
@@ -83,5 +84,18 @@ fn keys_that_a_dense_mask_hides_from_a_whole_panel_are_not_multiplied() {
             Tensors::new(q, values, values, ViewMut::from_slice(&mut out, &shape).unwrap());
         plan.run(&attention, tensors).unwrap();
         assert!(out.iter().all(|&value| value == 3.0), "{family}, {rows} rows");
+    }
+}
+
+#[test]
+fn pages_of_any_size_give_the_bits_of_unpaged_keys() {
+    for rows in [1, 40] {
+        let case = Case::random([2, 6, 3, rows, 1100, 32], DType::F32, 0).unwrap();
+        let case = case.kv_lens(&[1100, 77]).window(700, 0);
+        let out = |case: Case| case.run(&cpu()).unwrap().out().to_f32();
+        let unpaged = out(case.clone());
+        for size in [1, 7, 16, 300] {
+            assert!(out(case.clone().paged(size)) == unpaged, "{rows} rows, pages of {size}");
+        }
     }
 }
