@@ -19,10 +19,7 @@ fn every_backend_conforms() {
     say(&survey);
     assert!(survey.is_success());
     for report in survey.reports() {
-        let serving = "paged/ update/ invariance/ quantised/ mla/ inactive_heads/ append/ copy_pages/ merge/ shards/ prefix/ cache/";
-        let is_serving = |name: &str| serving.split(' ').any(|group| name.contains(group));
-        let may_decline = |name: &str| report.backend() == "cuda" && is_serving(name);
-        assert!(report.declined_checks().all(may_decline), "{report}");
+        assert_eq!(report.declined(), 0, "{report}");
     }
 }
 
