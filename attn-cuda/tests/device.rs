@@ -203,7 +203,7 @@ fn a_graph_follows_its_plans_as_lengths_and_pages_change() {
         let mut graph = captured.unwrap();
         assert_eq!(replayed.out.to_f32().wait().unwrap(), before, "a capture runs nothing");
 
-        for n in 0..steps.len() {
+        for (n, sequences) in steps.iter().enumerate() {
             for layer in [&mut replayed, &mut eager] {
                 for (seed, input) in layer.inputs.iter_mut().enumerate() {
                     let bytes = noise(input.layout().len(), 3 + 3 * n + seed);
@@ -220,7 +220,7 @@ fn a_graph_follows_its_plans_as_lengths_and_pages_change() {
             let [got, want] = [&replayed, &eager].map(|layer| layer.out.to_f32().wait().unwrap());
             for (got, want) in got.into_iter().zip(want) {
                 // The two may split the keys at other places, and so round their weights apart.
-                assert!((got - want).abs() <= 0.02, "{:?}: {got} for {want}", steps[n]);
+                assert!((got - want).abs() <= 0.02, "{sequences:?}: {got} for {want}");
             }
         }
         drop(plan);

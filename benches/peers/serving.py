@@ -73,12 +73,13 @@ def decode(bench: Bench) -> None:
 
 def replay_time(replay: Callable[[], object], rounds: int) -> float:
     """Microseconds for each of many replays in a row, with a warm cache."""
+    spin: Callable[[int], None] = torch.cuda._sleep
     times = []
     for _ in range(rounds + 1):
         time.sleep(REST_S)
         start, end = (torch.Event(enable_timing=True) for _ in range(2))
         # Lets the host get ahead, as it does in a model.
-        torch.cuda._sleep(10_000_000)
+        spin(10_000_000)
         start.record()
         for _ in range(GRAPH_REPLAYS):
             replay()
@@ -105,8 +106,10 @@ def graph(bench: Bench) -> None:
 
 
 def uneven(bench: Bench) -> None:
-    for name, share in [("geometric", lambda x: 327.68**x), ("linear", lambda x: 1 + 326.68 * x)]:
-        lens = [round(100 * share(n / 63)) for n in torch.randperm(64).tolist()]
+    geometric = [round(100 * 327.68 ** (n / 63)) for n in range(64)]
+    linear = [100 + 32668 * n // 63 for n in range(64)]
+    for name, ordered in [("geometric", geometric), ("linear", linear)]:
+        lens = [ordered[n] for n in torch.randperm(64).tolist()]
         batches = {"uneven": Batch.random(lens), "even": Batch.random([sum(lens) // 64] * 64)}
         steps: dict[str, Candidate] = {key: bench.step(batch) for key, batch in batches.items()}
         times = bench.time(f"100 to 32k, {name}", steps)
@@ -115,7 +118,8 @@ def uneven(bench: Bench) -> None:
 
 def quantised(bench: Bench) -> None:
     batch = Batch.random([8192] * 64)
-    fp8, int8 = (bench.step(batch.quantised(t)) for t in (torch.float8_e4m3fn, torch.int8))
+    codes = (torch.float8_e4m3fn, torch.int8)
+    fp8, int8 = (bench.step(batch.quantised(t)) for t in codes)
     wide, *narrow = bench.time(
         "64 x 8k by cache type", {"bf16": bench.step(batch), "fp8": fp8, "int8": int8}
     )
@@ -125,9 +129,13 @@ def quantised(bench: Bench) -> None:
 def prefill(bench: Bench) -> None:
     for page_size in (64, 16):
         batch = Batch.random([8192] * 2, 8192, page_size)
-        candidates = {"paged": bench.step(batch), **bench.unpaged(batch, ["attn-kit"])}
+        candidates: dict[str, Candidate] = {"paged": bench.step(batch)}
+        candidates |= bench.unpaged(batch, ["attn-kit"])
         paged, unpaged = bench.time(f"prefill 2 x 8k, pages of {page_size}", candidates)
         conclude(f"{unpaged / paged:.3f} of unpaged")
+    slower = {"pages of 5": Batch.random([8192] * 2, 8192, 5)}
+    slower["fp8"] = batch.quantised(torch.float8_e4m3fn)
+    bench.time("prefill 2 x 8k on mma", {name: bench.step(one) for name, one in slower.items()})
 
 
 def mixed(bench: Bench) -> None:

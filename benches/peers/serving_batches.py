@@ -49,7 +49,7 @@ class Batch:
         return Batch(q.transpose(1, 2), k, v, tables, lens, bounds)
 
     def has_latent(self) -> bool:
-        return self.v.data_ptr() == self.k.data_ptr()
+        return bool(self.v.data_ptr() == self.k.data_ptr())
 
     def quantised(self, dtype: torch.dtype) -> "Batch":
         """The same batch with 8-bit codes, and a scale for each token and head."""

@@ -231,3 +231,23 @@ pub(crate) fn prepare_merge(
     };
     Ok(PreparedOperation::new(problem, run))
 }
+
+#[cfg(test)]
+mod tests {
+    use attn_api::Error;
+
+    use crate::codegen::CACHE_SOURCE;
+    use crate::compiler::Compiled;
+
+    #[test]
+    fn the_source_compiles_cleanly_for_the_oldest_card() {
+        match Compiled::new(CACHE_SOURCE, 75).and_then(|compiled| compiled.log()) {
+            Err(error @ Error::Unavailable { .. })
+                if std::env::var_os("ATTN_REQUIRE_NVRTC").is_none() =>
+            {
+                eprintln!("SKIPPED: {error}");
+            }
+            log => assert!(!log.unwrap().contains("warning")),
+        }
+    }
+}

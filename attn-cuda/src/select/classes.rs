@@ -71,3 +71,41 @@ pub(crate) fn classes(problem: &Problem, hints: &Hints, target: Target) -> Resul
     }
     Ok(classes)
 }
+
+#[cfg(test)]
+mod tests {
+    use attn_api::{Attention, Capacity, DType, Layout, Tensors, View, ViewMut};
+
+    use super::*;
+
+    /// The family and tile rows that each of these numbers of queries gets, in groups of four heads.
+    fn kernels(queries: &[usize], keys: usize, hints: &Hints) -> Vec<(&'static str, usize)> {
+        let bounds = Vec::from_iter((0..=queries.len()).map(|n| queries[..n].iter().sum()));
+        let layout = |shape: [usize; 4]| Layout::new(DType::BF16, &shape).unwrap();
+        let q = layout([1, 4, bounds[queries.len()], 128]);
+        let kv = View::placeholder(layout([queries.len(), 1, keys, 128]));
+        let tensors = Tensors::new(View::placeholder(q), kv, kv, ViewMut::placeholder(q).unwrap());
+        let problem = Problem::new(&Attention::new().ragged_queries(&bounds), tensors).unwrap();
+        let classes = classes(&problem, hints, Target::typical(90)).unwrap();
+        Vec::from_iter(problem.sequences().map(|sequence| {
+            let holders = Vec::from_iter(classes.iter().filter(|class| class.holds(&sequence)));
+            assert_eq!(holders.len(), 1);
+            let variant = &holders[0].selection.variant;
+            (variant.family.name(), variant.shape.rows)
+        }))
+    }
+
+    #[test]
+    fn each_sequence_of_a_mixed_batch_gets_its_own_kernel() {
+        let (decode, run, prefill) = (("decode", 16), ("decode", 64), ("wgmma", 192));
+        let (queries, apart) = ([1, 4, 5, 16, 17], [decode, decode, run, run, prefill]);
+        assert_eq!(kernels(&queries, 4096, &Hints::new()), apart);
+        assert_eq!(kernels(&queries, FEW_KEYS, &Hints::new()), [prefill; 5]);
+        for hints in [
+            Hints::new().with_batch_invariance(),
+            Hints::new().with_capacity(Capacity::new(5, 99, 4096)),
+        ] {
+            assert_eq!(kernels(&queries, FEW_KEYS, &hints), apart);
+        }
+    }
+}
