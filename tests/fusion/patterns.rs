@@ -75,7 +75,7 @@ fn long_rows_and_large_products_cross_their_tiles() -> Result<()> {
     for engine in engines() {
         let graph = Graph::new();
         let long = graph.input("long", DType::F32, (2, graph.dim("length", 9001)?))?;
-        let image = graph.input("image", DType::F32, [1, 6, 40, 41])?;
+        let image = graph.input("image", DType::F32, [1, 6, 60, 47])?;
         let tall = graph.input("tall", DType::F32, [61, 11])?;
         let deep = graph.input("deep", DType::F32, [7, 403])?;
         let columns = graph.input("columns", DType::F32, [403, 21])?;

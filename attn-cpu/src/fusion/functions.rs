@@ -3,9 +3,8 @@
 use std::f32::consts::LOG2_E;
 
 use attn_api::fusion::{Activation, Reduction};
-use attn_api::ir::BinaryOp;
 
-use crate::interpret::operations::map;
+use crate::interpret::operations::{map, truth};
 use crate::simd::{Simd, mul_add};
 
 /// Terms from the highest power down.
@@ -79,23 +78,10 @@ pub(super) fn activate<S: Simd>(activation: Activation, a: &[u32], out: &mut [u3
     }
 }
 
-/// `a op number`, or if `is_first` `number op a`.
 #[inline(always)]
-pub(super) fn with_number(op: BinaryOp, a: &[u32], number: f32, is_first: bool, out: &mut [u32]) {
-    let reciprocal = if op == BinaryOp::Div { number.recip() } else { number };
-    match (op, is_first) {
-        (BinaryOp::Add, _) => map(out, a, |a: f32| a + number),
-        (BinaryOp::Sub, false) => map(out, a, |a: f32| a - number),
-        (BinaryOp::Sub, true) => map(out, a, |a: f32| number - a),
-        (BinaryOp::Div, true) => map(out, a, |a: f32| number / a),
-        (BinaryOp::Div, false) if !reciprocal.is_normal() => map(out, a, |a: f32| a / number),
-        _ => map(out, a, |a: f32| a * reciprocal),
-    }
-}
-
-#[inline(always)]
-pub(super) fn larger<T: PartialOrd>(a: T, b: T) -> T {
-    if a > b || a.partial_cmp(&a).is_none() { a } else { b }
+pub(super) fn larger(a: f32, b: f32) -> f32 {
+    // All ones is a NaN, and a mask is cheaper than another choice.
+    f32::from_bits(if a > b { a } else { b }.to_bits() | truth(a.is_nan()))
 }
 
 #[inline(always)]

@@ -4,23 +4,32 @@ use std::marker::PhantomData;
 use std::slice;
 
 use attn_api::DType;
-use attn_api::fusion::{Access, Job, Kind, Level, Reduction, Step};
-use attn_api::ir::{NodeId, Scalar};
-use bytemuck::cast_slice;
+use attn_api::fusion::{Access, Activation, Job, Kind, Level, Reduction, Step};
+use attn_api::ir::{NodeId, Scalar, UnaryOp};
+use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::functions::{activate, larger, reduce, with_number};
-use super::memory::{self, Place, Tensors, locate};
-use super::schedule::{Instruction, Pass, Schedule, is_row_write, number_input};
+use super::arithmetic::Operand;
+use super::functions::{activate, larger, reduce};
+use super::memory::{self, Ahead, BYTES_PER_BEAT, Place, Tensors, locate};
+use super::schedule::{Instruction, Pass, Schedule, is_row_write};
 use crate::interpret::operations::{self, truth};
 use crate::simd::{CACHE_LINE, Simd, vectorized};
 
-/// Points in a tile, so that a few registers and the next tile's inputs fit the level-1 cache.
-pub(super) const TILE_POINTS: usize = 512;
+/// Points in a tile: enough to hide the cost of interpreting, and few enough for the cache.
+pub(super) const TILE_POINTS: usize = 4096;
 /// Points in a register. A row up to this long is read only once.
-pub(super) const MAX_POINTS: usize = 4096;
+pub(super) const MAX_POINTS: usize = 8192;
 pub(super) const MAX_ROWS: usize = 64;
 /// Not a multiple of the page size, or all registers would compete for the same cache sets.
 pub(super) const REGISTER_WORDS: usize = MAX_POINTS + 272;
+
+const POINTS_PER_BEAT: usize = BYTES_PER_BEAT / size_of::<f32>();
+
+fn is_slow(step: Step) -> bool {
+    use UnaryOp::{Erf, Exp, Ln, Tanh};
+    matches!(step, Step::Unary(Exp | Ln | Tanh | Erf, _))
+        || matches!(step, Step::Activate(activation, _) if activation != Activation::Relu)
+}
 
 /// Rows that are neighbours along the last axis before the columns, and a range of their columns.
 #[derive(Clone, Copy, Default)]
@@ -40,9 +49,12 @@ pub(super) struct Machine<'a, S: Simd> {
     /// Laid out as [`Schedule::words`] says.
     words: *mut u32,
     borrow: PhantomData<&'a mut [u32]>,
-    /// Each step's values at the tile's points: in a register, or in place in an input.
-    points: Vec<*const u32>,
-    /// Each read's and then each write's element at the start of the tile's first row.
+    /// Each step's values at the tile's points: in a register, or in place in an input, with the
+    /// distance between their rows.
+    points: Vec<(*const u32, usize)>,
+    /// Each read's and then each write's offset and strides.
+    accesses: Vec<(usize, &'a [usize])>,
+    /// Each one's element at the start of the tile's first row.
     starts: Vec<usize>,
     /// The last axis before the columns.
     row_axis: usize,
@@ -51,8 +63,7 @@ pub(super) struct Machine<'a, S: Simd> {
     product: Option<(*const f32, usize)>,
     /// The reductions of a long row, so far.
     partials: Vec<f64>,
-    /// The next tile's inputs: where each is, and how many lines each instruction asks for.
-    ahead: Vec<(*const u8, usize)>,
+    ahead: Ahead,
 }
 
 impl<'a, S: Simd> Machine<'a, S> {
@@ -63,7 +74,7 @@ impl<'a, S: Simd> Machine<'a, S> {
         tensors: &'a Tensors,
         words: &'a mut [u32],
     ) -> Self {
-        let steps = schedule.levels.len();
+        let steps = schedule.steps.levels.len();
         let machine = Self {
             simd,
             job,
@@ -71,15 +82,21 @@ impl<'a, S: Simd> Machine<'a, S> {
             tensors,
             words: words[..schedule.words()].as_mut_ptr(),
             borrow: PhantomData,
-            points: vec![std::ptr::null(); steps],
+            points: vec![(std::ptr::null(), 0); steps],
+            accesses: job
+                .reads()
+                .iter()
+                .chain(job.writes())
+                .map(|a| (a.offset(), a.strides()))
+                .collect(),
             starts: vec![0; job.reads().len() + job.writes().len()],
             row_axis: job.shape().len() - job.column_axes() - 1,
             tile: Tile::default(),
             product: None,
             partials: vec![0.0; steps],
-            ahead: Vec::new(),
+            ahead: Ahead::default(),
         };
-        for step in (0..steps).filter(|&step| schedule.levels[step] == Level::Uniform) {
+        for step in (0..steps).filter(|&step| schedule.steps.levels[step] == Level::Uniform) {
             // SAFETY: a uniform step reads no tensor, and its inputs came earlier in this loop.
             unsafe { machine.compute_by_row(step, MAX_ROWS) };
         }
@@ -95,19 +112,18 @@ impl<'a, S: Simd> Machine<'a, S> {
         let (job, schedule) = (self.job, self.schedule);
         (self.tile, self.product) = (tile, product);
         let (shape, mut rest) = (&job.shape()[..=self.row_axis], tile.row);
-        let accesses = || job.reads().iter().chain(job.writes());
-        self.starts.iter_mut().zip(accesses()).for_each(|(start, access)| *start = access.offset());
+        self.starts.iter_mut().zip(&self.accesses).for_each(|(start, access)| *start = access.0);
         for axis in (0..shape.len()).rev() {
             let index;
             (rest, index) =
                 if axis == 0 { (0, rest) } else { (rest / shape[axis], rest % shape[axis]) };
-            for (start, access) in self.starts.iter_mut().zip(accesses()) {
-                *start = start.wrapping_add(index.wrapping_mul(access.strides()[axis]));
+            for (start, access) in self.starts.iter_mut().zip(&self.accesses) {
+                *start = start.wrapping_add(index.wrapping_mul(access.1[axis]));
             }
         }
         let is_long = tile.columns > MAX_POINTS;
         let passes = if is_long { &schedule.streamed } else { &schedule.held };
-        let piece = if is_long { TILE_POINTS * 2 } else { tile.columns };
+        let piece = if is_long { TILE_POINTS } else { tile.columns };
         self.look_ahead(passes, tile.columns.div_ceil(piece));
         // SAFETY: the schedule computes each value before its readers, into a register that none of
         // its operands has, and each piece fits a register.
@@ -130,19 +146,29 @@ impl<'a, S: Simd> Machine<'a, S> {
                     [0, stride],
                     tile.rows,
                     (values, self.staging(0)),
-                    false,
+                    None,
                 );
             }
         }
     }
 
-    /// The hardware fetches nothing ahead while a tile is computed, so the instructions do.
+    /// Spreads the next tile's inputs over this one's beats, supposing that it follows in memory.
     fn look_ahead(&mut self, passes: &[Pass], pieces: usize) {
         const MOST_BYTES: usize = 256 << 10;
         let (job, tile) = (self.job, self.tile);
-        let instructions =
-            pieces * passes.iter().map(|pass| pass.instructions.len()).sum::<usize>();
-        self.ahead.clear();
+        let points = tile.rows * tile.columns;
+        let beats = |instruction: &Instruction| match *instruction {
+            Instruction::Compute { step, .. } if is_slow(job.program().steps()[step]) => {
+                points / POINTS_PER_BEAT
+            }
+            Instruction::Store { write } if self.tensors.streams => {
+                points * self.tensors.output(&job.writes()[write]).dtype.size() / BYTES_PER_BEAT
+            }
+            _ => 0,
+        };
+        let instructions = passes.iter().flat_map(|pass| &pass.instructions);
+        let beats: usize = instructions.map(|instruction| pieces + beats(instruction)).sum();
+        self.ahead.inputs.clear();
         let mut seen = 0_u32;
         for (read, &start) in
             job.reads().iter().zip(&self.starts).filter(|_| job.kind() != Kind::Product)
@@ -165,7 +191,8 @@ impl<'a, S: Simd> Machine<'a, S> {
             {
                 let next = place
                     .plus(start.wrapping_add(tile.column.wrapping_mul(step)).wrapping_add(span));
-                self.ahead.push((next.address, bytes.div_ceil(CACHE_LINE * instructions.max(1))));
+                let lines = bytes.div_ceil(CACHE_LINE * beats.max(1));
+                self.ahead.inputs.push((next.address.cast_const().into(), lines));
                 seen |= 1 << input;
             }
         }
@@ -208,7 +235,7 @@ impl<'a, S: Simd> Machine<'a, S> {
     unsafe fn at_points(&self, step: NodeId) -> &'a [u32] {
         // SAFETY: its pointer is then to one word for each point.
         unsafe {
-            slice::from_raw_parts(self.points[step.index()], self.tile.rows * self.tile.columns)
+            slice::from_raw_parts(self.points[step.index()].0, self.tile.rows * self.tile.columns)
         }
     }
 
@@ -336,12 +363,7 @@ impl<'a, S: Simd> Machine<'a, S> {
         // SAFETY: the caller's promise gives each instruction its operands and its own register.
         vectorized!(self.simd, unsafe {
             for &instruction in instructions {
-                for (next, lines) in &mut self.ahead {
-                    for _ in 0..*lines {
-                        self.simd.prefetch(*next);
-                        *next = next.wrapping_add(CACHE_LINE);
-                    }
-                }
+                self.ahead.beat(self.simd);
                 match instruction {
                     Instruction::Compute { step, register } => {
                         let out =
@@ -356,7 +378,7 @@ impl<'a, S: Simd> Machine<'a, S> {
                         {
                             out.fill(value);
                         }
-                        self.points[step] = out.as_ptr();
+                        self.points[step] = (out.as_ptr(), columns);
                     }
                     Instruction::Fold { step } => self.fold(step),
                     Instruction::Store { write } => self.store(write),
@@ -371,33 +393,42 @@ impl<'a, S: Simd> Machine<'a, S> {
     ///
     /// As for [`execute`](Self::execute).
     #[inline(always)]
-    unsafe fn compute(&self, index: usize, out: &mut [u32]) -> *const u32 {
-        let (Tile { rows, columns, .. }, levels) = (self.tile, &self.schedule.levels);
-        let number = number_input(self.job, levels, index);
+    unsafe fn compute(&self, index: usize, out: &mut [u32]) -> (*const u32, usize) {
+        let (columns, how) = (self.tile.columns, &self.schedule.steps);
+        let operand = |step: usize| {
+            let (first, pitch) = match how.levels[step] {
+                Level::Point => self.points[step],
+                level => (self.row_values(step).cast_const(), usize::from(level == Level::Row)),
+            };
+            Operand { first: first.cast(), pitch, is_number: how.levels[step] < Level::Point }
+        };
         // SAFETY: the operands are there, and the job's accesses were checked against its tensors.
         unsafe {
-            match (self.job.program().steps()[index], number) {
-                (Step::Read(read, _), _) => return self.read(read, out),
+            match (self.job.program().steps()[index], &how.arithmetic[index]) {
+                (_, Some(arithmetic)) => {
+                    let [a, b, c] = arithmetic.operands;
+                    arithmetic.run(
+                        [operand(a), operand(b), operand(c)],
+                        columns,
+                        cast_slice_mut(out),
+                    );
+                }
+                (Step::Read(read, _), _) => return self.read(read, how.may_have_gaps[index], out),
                 (Step::Gather(read, ids), _) => self.gather(read, ids, out),
                 (Step::Product, _) => {
                     let (values, pitch) = self.product.expect("a product's tile has its values");
-                    if pitch == columns {
-                        return values.cast();
+                    if pitch == columns || how.may_have_gaps[index] {
+                        return (values.cast(), pitch);
                     }
                     let from = Place { address: values.cast_mut().cast(), dtype: DType::F32 };
                     memory::load(self.simd, from, [pitch, 1], columns, out);
                 }
-                (Step::Binary(op, a, b), Some(number)) => {
-                    let values = self.at_points(if number == a { b } else { a });
-                    let width =
-                        if levels[number.index()] == Level::Uniform { out.len() } else { columns };
-                    for (row, &word) in self.by_row(number.index(), rows).iter().enumerate() {
-                        let Some(out) = out.get_mut(row * width..(row + 1) * width) else { break };
-                        with_number(
-                            op,
-                            &values[row * width..],
-                            f32::from_bits(word),
-                            number == a,
+                (step, _) if is_slow(step) && !self.ahead.inputs.is_empty() => {
+                    for (piece, out) in out.chunks_mut(4 * POINTS_PER_BEAT).enumerate() {
+                        (0..4).for_each(|_| self.ahead.beat(self.simd));
+                        self.apply(
+                            step,
+                            &|input| &self.at_points(input)[piece * 4 * POINTS_PER_BEAT..],
                             out,
                         );
                     }
@@ -405,13 +436,18 @@ impl<'a, S: Simd> Machine<'a, S> {
                 (step, _) => self.apply(step, &|input| self.at_points(input), out),
             }
         }
-        out.as_ptr()
+        (out.as_ptr(), columns)
     }
 
     /// # Safety
     ///
     /// `out` has a word for each point of the tile.
-    unsafe fn read(&self, read: usize, out: &mut [u32]) -> *const u32 {
+    unsafe fn read(
+        &self,
+        read: usize,
+        may_have_gaps: bool,
+        out: &mut [u32],
+    ) -> (*const u32, usize) {
         let (Tile { rows, columns, .. }, access) = (self.tile, &self.job.reads()[read]);
         let strides =
             [self.row_axis, self.job.shape().len() - 1].map(|axis| access.strides()[axis]);
@@ -423,9 +459,12 @@ impl<'a, S: Simd> Machine<'a, S> {
                     Some(input @ Place { dtype: DType::F32 | DType::I32, .. })
                         if len == columns
                             && strides[1] == 1
-                            && (rows == 1 || strides[0] == len) =>
+                            && (may_have_gaps || rows == 1 || strides[0] == len) =>
                     {
-                        return input.plus(start).address.cast();
+                        return (
+                            input.plus(start).address.cast_const().cast(),
+                            if rows == 1 { len } else { strides[0] },
+                        );
                     }
                     _ if len == columns => self.fetch(access, start, strides, len, out),
                     _ => {
@@ -437,7 +476,7 @@ impl<'a, S: Simd> Machine<'a, S> {
                 }
             }
         }
-        out.as_ptr()
+        (out.as_ptr(), columns)
     }
 
     /// # Safety
@@ -446,7 +485,7 @@ impl<'a, S: Simd> Machine<'a, S> {
     unsafe fn gather(&self, read: usize, ids: NodeId, out: &mut [u32]) {
         let (Tile { rows, columns, .. }, access) = (self.tile, &self.job.reads()[read]);
         let step = access.strides()[self.job.shape().len() - 1];
-        let is_by_row = self.schedule.levels[ids.index()] < Level::Point;
+        let is_by_row = self.schedule.steps.levels[ids.index()] < Level::Point;
         // SAFETY: the indices are clamped into the depth, which was checked with the other axes.
         unsafe {
             for (row, out) in out.chunks_exact_mut(columns).enumerate() {
@@ -485,7 +524,7 @@ impl<'a, S: Simd> Machine<'a, S> {
                 (f64::from(reduce(reduction, cast_slice(row))), &mut self.partials[step]);
             *partial = match reduction {
                 _ if self.tile.column == 0 => piece,
-                Reduction::Max => larger(*partial, piece),
+                Reduction::Max => larger(*partial as f32, piece as f32).into(),
                 _ => *partial + piece,
             };
             *out = (*partial as f32).to_bits();
@@ -500,7 +539,7 @@ impl<'a, S: Simd> Machine<'a, S> {
         let (simd, job, Tile { rows, columns, .. }) = (self.simd, self.job, self.tile);
         let (access, results) = (&job.writes()[write], job.program().results());
         let strides = [self.row_axis, job.shape().len() - 1].map(|axis| access.strides()[axis]);
-        let streams = self.tensors.streams;
+        let streams = self.tensors.streams.then_some(&self.ahead);
         // SAFETY: no two points write one element, and each was checked to be in the output.
         unsafe {
             let values = self.at_points(results[write]);

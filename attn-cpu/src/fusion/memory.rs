@@ -1,5 +1,7 @@
 //! Moves runs of elements between tensors and registers of 32-bit words.
 
+use std::cell::Cell;
+
 use attn_api::fusion::{Access, FusedCall};
 use attn_api::{DType, bf16, f16};
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -28,6 +30,29 @@ impl Place {
     }
 }
 
+/// The bytes that are streamed out, or go through a slow function, between two prefetches.
+pub(super) const BYTES_PER_BEAT: usize = 4 * CACHE_LINE;
+
+/// The next tile's inputs. The hardware fetches nothing ahead while a tile is computed, and many
+/// prefetches at once would only wait for each other, so they come in beats.
+#[derive(Default)]
+pub(super) struct Ahead {
+    /// Where each input has got to, and how many lines a beat asks for.
+    pub(super) inputs: Vec<(Cell<*const u8>, usize)>,
+}
+
+impl Ahead {
+    #[inline(always)]
+    pub(super) fn beat<S: Simd>(&self, simd: S) {
+        for (next, lines) in &self.inputs {
+            let first = next.replace(next.get().wrapping_add(lines * CACHE_LINE));
+            for line in 0..*lines {
+                simd.prefetch(first.wrapping_add(line * CACHE_LINE));
+            }
+        }
+    }
+}
+
 /// The first element of each tensor of a call.
 pub(super) struct Tensors {
     inputs: Vec<Place>,
@@ -52,6 +77,7 @@ impl Tensors {
         let outputs = call.outputs().map(|mut view| {
             Some(Place { address: view.host_ptr()?, dtype: view.layout().dtype() })
         });
+        let streams = streams && cfg!(target_arch = "x86_64");
         Some(Self { inputs, outputs: outputs.collect::<Option<_>>()?, streams })
     }
 
@@ -180,7 +206,8 @@ pub(super) fn round<S: Simd>(
     unsafe { load_floats::<S, f16>(simd, halves.as_ptr().cast(), 1, &mut out[..words.len()]) };
 }
 
-/// The inverse of [`load`]. `staging` has as many words as `words`.
+/// The inverse of [`load`]. `staging` has as many words as `words`. With `streams`, writes go
+/// round the cache, and beat it as they go.
 ///
 /// # Safety
 ///
@@ -191,7 +218,7 @@ pub(super) unsafe fn store<S: Simd>(
     strides: [usize; 2],
     width: usize,
     (words, staging): (&[u32], &mut [u32]),
-    streams: bool,
+    streams: Option<&Ahead>,
 ) {
     vectorized!(simd, {
         let size = to.dtype.size();
@@ -230,28 +257,34 @@ unsafe fn scatter<T: Copy>(values: &[T], to: *mut T, step: usize) {
 ///
 /// `bytes.len()` bytes must be writable, and a thread that `streams` must [`fence`] afterwards.
 #[inline(always)]
-unsafe fn copy<S: Simd>(simd: S, bytes: &[u8], to: *mut u8, streams: bool) {
+unsafe fn copy<S: Simd>(simd: S, bytes: &[u8], to: *mut u8, streams: Option<&Ahead>) {
     let (from, len, vector) = (bytes.as_ptr(), bytes.len(), size_of::<S::Vector>());
     let head = to.align_offset(CACHE_LINE).min(len);
     let lines = (len - head) / CACHE_LINE * CACHE_LINE;
     // A line that is written partly through the cache and partly round it is slow.
-    let streams =
-        cfg!(target_arch = "x86_64") && streams && (lines == len || lines >= 16 * CACHE_LINE);
+    let is_worth = cfg!(target_arch = "x86_64") && (lines == len || lines >= 16 * CACHE_LINE);
+    let streams = streams.filter(|_| is_worth);
     // SAFETY: every copy is of bytes below `len`, and the streamed ones start on a cache line.
     unsafe {
         let mut done = 0;
         #[cfg(target_arch = "x86_64")]
-        if streams {
+        if let Some(ahead) = streams {
             use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
             if head > 0 {
                 to.copy_from_nonoverlapping(from, head);
             }
             done = head + lines;
-            for at in (head..done).step_by(16) {
-                _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+            for line in 0..lines / CACHE_LINE {
+                if (line * CACHE_LINE).is_multiple_of(BYTES_PER_BEAT) {
+                    ahead.beat(simd);
+                }
+                for part in 0..CACHE_LINE / 16 {
+                    let at = head + line * CACHE_LINE + part * 16;
+                    _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+                }
             }
         }
-        while !streams && done + vector <= len {
+        while streams.is_none() && done + vector <= len {
             let loaded = simd.pin(from.add(done).cast::<S::Vector>().read_unaligned());
             to.add(done).cast::<S::Vector>().write_unaligned(loaded);
             done += vector;

@@ -1,6 +1,7 @@
 //! Kernels for fused jobs: an interpreter that takes one step at a time over tiles that stay in the
-//! level-1 cache, and a matrix product that hands it each finished tile.
+//! cache, and a matrix product that hands it each finished tile.
 
+mod arithmetic;
 mod functions;
 mod machine;
 mod memory;
@@ -15,7 +16,7 @@ use attn_api::{Error, Result};
 
 use crate::simd::{self, Simd};
 use crate::{CpuBackend, scratch, threads};
-use machine::{MAX_POINTS, MAX_ROWS, Machine, TILE_POINTS, Tile};
+use machine::{MAX_ROWS, Machine, TILE_POINTS, Tile};
 use memory::Tensors;
 use schedule::Schedule;
 
@@ -72,8 +73,12 @@ fn schedule_of(job: &Job) -> Result<Arc<Schedule>> {
 
 fn run_tiles<S: Simd>(simd: S, job: &Job, schedule: &Schedule, tensors: &Tensors) {
     let columns = job.columns();
-    let is_whole = job.kind() == Kind::Rows || columns <= MAX_POINTS;
-    let width = if is_whole { columns } else { TILE_POINTS };
+    let is_whole = job.kind() == Kind::Rows || columns <= TILE_POINTS;
+    let width = if is_whole {
+        columns
+    } else {
+        columns.div_ceil(columns.div_ceil(TILE_POINTS)).next_multiple_of(64)
+    };
     // A tile's rows are neighbours along the last axis before the columns.
     let run = job.shape()[job.shape().len() - job.column_axes() - 1];
     let height = (TILE_POINTS / width).clamp(1, MAX_ROWS.min(run));

@@ -89,6 +89,12 @@ fn run_panels<S: Simd, const N: usize>(simd: S, job: &Job, schedule: &Schedule, 
                 let (left, right) = (matrix(left, 0), matrix(right, 1));
                 for start in (0..depth).step_by(block_depth) {
                     let len = block_depth.min(depth - start);
+                    let targets = (start + len == depth).then(|| {
+                        let (write, strides) = (&job.writes()[0], job.writes()[0].strides());
+                        let first =
+                            locate(write.offset(), batch, batches, &strides[..batches.len()]);
+                        (tensors.output(write).plus(first + column), strides[batches.len()])
+                    });
                     // SAFETY: every row, column and depth here is inside the job, whose factors
                     // were checked, and this item's tiles are no other's.
                     unsafe {
@@ -98,7 +104,16 @@ fn run_panels<S: Simd, const N: usize>(simd: S, job: &Job, schedule: &Schedule, 
                             let (count, sums) =
                                 (ROWS.min(bottom - row), &mut sums[held..][..ROWS * pitch]);
                             let lines = lines(simd, left.at(row, start), [count, len], staging);
-                            multiply::<S, N>(simd, lines, &packed[..len * pitch], start > 0, sums);
+                            let targets =
+                                targets.map(|(first, pitch)| (first.plus(row * pitch), pitch));
+                            multiply::<S, N>(
+                                simd,
+                                lines,
+                                &packed[..len * pitch],
+                                start > 0,
+                                sums,
+                                targets,
+                            );
                             if start + len == depth {
                                 let tile = Tile {
                                     row: batch * rows + row,
@@ -204,6 +219,7 @@ unsafe fn lines<S: Simd>(
 }
 
 /// Sets `sums`, which has [`ROWS`] rows, to the lines times the panels, or if `adds` adds that.
+/// Meanwhile it prefetches the next lines, and the `targets` that the epilogue will write.
 ///
 /// # Safety
 ///
@@ -214,6 +230,7 @@ unsafe fn multiply<S: Simd, const N: usize>(
     packed: &[u32],
     adds: bool,
     sums: &mut [u32],
+    targets: Option<(Place, usize)>,
 ) {
     let packed = cast_slice::<_, S::Vector>(packed).as_chunks::<N>().0;
     let sums = cast_slice_mut::<_, S::Vector>(sums).as_chunks_mut::<N>().0;
@@ -226,6 +243,15 @@ unsafe fn multiply<S: Simd, const N: usize>(
                 let next = line.wrapping_add(ahead).cast::<u8>();
                 for part in index * share..(index + 1) * share {
                     simd.prefetch(next.wrapping_add(part * CACHE_LINE));
+                }
+            }
+            if let Some((first, pitch)) = targets {
+                for row in 0..ROWS {
+                    for column in (0..N * S::LANES).step_by(CACHE_LINE / size_of::<f32>()) {
+                        simd.prefetch(
+                            first.plus(row * pitch + index * N * S::LANES + column).address,
+                        );
+                    }
                 }
             }
             let mut tile = [[simd.zero(); N]; ROWS];

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use attn_api::Result;
 use attn_api::fusion::{Activation, Job, Kind, Level, Reduction, Step};
-use attn_api::ir::{BinaryOp, NodeId, Type};
+use attn_api::ir::NodeId;
 
+use super::arithmetic::{Arithmetic, pair_up};
 use super::machine::{MAX_ROWS, REGISTER_WORDS};
 use crate::backend::unsupported;
 
@@ -30,9 +31,29 @@ pub(super) struct Pass {
     pub(super) instructions: Vec<Instruction>,
 }
 
+/// How each step is computed.
+pub(super) struct Steps {
+    pub(super) levels: Vec<Level>,
+    pub(super) arithmetic: Vec<Option<Arithmetic>>,
+    /// Whether only arithmetic reads it, so that its rows may stay apart in a tensor.
+    pub(super) may_have_gaps: Vec<bool>,
+}
+
+impl Steps {
+    fn new(job: &Job) -> Self {
+        let (program, levels) = (job.program(), job.levels());
+        let (arithmetic, mut may_have_gaps) = (pair_up(job, &levels), vec![true; levels.len()]);
+        let others = program.steps().iter().zip(&arithmetic).filter(|(_, own)| own.is_none());
+        for read in others.flat_map(|(step, _)| step.inputs()).chain(program.results().to_vec()) {
+            may_have_gaps[read.index()] = false;
+        }
+        Self { levels, arithmetic, may_have_gaps }
+    }
+}
+
 /// The part of a kernel that depends only on the job's signature.
 pub(super) struct Schedule {
-    pub(super) levels: Vec<Level>,
+    pub(super) steps: Steps,
     /// For tiles that fit a register: values last from pass to pass.
     pub(super) held: Vec<Pass>,
     /// For longer rows: each pass computes what it needs again, piece by piece.
@@ -47,17 +68,17 @@ impl Schedule {
         if let Some(step) = steps.iter().find(|&&step| !is_known(step)) {
             return Err(unsupported(format!("the step {step:?}")));
         }
-        let levels = job.levels();
-        let (mut held, mut streamed) = (passes(job, &levels, true), passes(job, &levels, false));
+        let steps = Steps::new(job);
+        let (mut held, mut streamed) = (passes(job, &steps, true), passes(job, &steps, false));
         let registers = streamed.chunks_mut(1).chain([&mut held[..]]);
-        let registers = registers.map(|passes| allocate(job, &levels, passes)).max().unwrap_or(0);
-        let listing = list(job, &levels, &held).into();
-        Ok(Self { levels, held, streamed, registers, listing })
+        let registers = registers.map(|passes| allocate(job, &steps, passes)).max().unwrap_or(0);
+        let listing = list(job, &steps, &held).into();
+        Ok(Self { steps, held, streamed, registers, listing })
     }
 
     /// A machine's memory: the registers, two more for staging, and each step's values by row.
     pub(super) fn words(&self) -> usize {
-        (self.registers + 2) * REGISTER_WORDS + self.levels.len() * MAX_ROWS
+        (self.registers + 2) * REGISTER_WORDS + self.steps.levels.len() * MAX_ROWS
     }
 }
 
@@ -80,29 +101,20 @@ fn is_known(step: Step) -> bool {
     )
 }
 
-/// The input that a step takes as one number a row, with no need to spread it.
-pub(super) fn number_input(job: &Job, levels: &[Level], step: usize) -> Option<NodeId> {
-    use BinaryOp::{Add, Div, Mul, Sub};
-    let is_number = |id: &NodeId| levels[id.index()] < Level::Point;
-    match job.program().steps()[step] {
-        Step::Binary(Add | Sub | Mul | Div, a, b) if job.program().types()[step] == Type::F32 => {
-            [a, b].into_iter().find(is_number)
-        }
-        Step::Gather(_, index) => Some(index).filter(is_number),
-        _ => None,
-    }
-}
-
 /// The steps whose values at each point an instruction reads.
-fn operands(job: &Job, levels: &[Level], instruction: Instruction) -> Vec<usize> {
-    let inputs = |step: usize| job.program().steps()[step].inputs();
+fn operands(job: &Job, steps: &Steps, instruction: Instruction) -> Vec<usize> {
+    let inputs = |step: usize| job.program().steps()[step].inputs().map(NodeId::index);
+    let varies = |step: &usize| steps.levels[*step] == Level::Point;
     match instruction {
         Instruction::Compute { step, .. } => {
-            let number = number_input(job, levels, step);
-            inputs(step).filter(|&input| Some(input) != number).map(NodeId::index).collect()
+            match (steps.arithmetic[step], job.program().steps()[step]) {
+                (Some(arithmetic), _) => arithmetic.operands.into_iter().filter(varies).collect(),
+                (_, Step::Gather(..)) => inputs(step).filter(varies).collect(),
+                _ => inputs(step).collect(),
+            }
         }
         Instruction::Spread { .. } => Vec::new(),
-        Instruction::Fold { step } => inputs(step).map(NodeId::index).collect(),
+        Instruction::Fold { step } => inputs(step).collect(),
         Instruction::Store { write } => vec![job.program().results()[write].index()],
     }
 }
@@ -111,7 +123,8 @@ pub(super) fn is_row_write(job: &Job, write: usize) -> bool {
     job.kind() == Kind::Rows && job.is_per_row(&job.writes()[write])
 }
 
-fn passes(job: &Job, levels: &[Level], holds: bool) -> Vec<Pass> {
+fn passes(job: &Job, how: &Steps, holds: bool) -> Vec<Pass> {
+    let levels = &how.levels;
     let (steps, stages) = (job.program().steps(), job.program().stages());
     let last = stages.iter().copied().max().unwrap_or(0);
     let is_reduction = |step: usize| matches!(steps[step], Step::Reduce(..));
@@ -127,8 +140,7 @@ fn passes(job: &Job, levels: &[Level], holds: bool) -> Vec<Pass> {
         if !holds {
             is_there.fill(false);
         }
-        let mut open: Vec<usize> =
-            ends.iter().flat_map(|&end| operands(job, levels, end)).collect();
+        let mut open: Vec<usize> = ends.iter().flat_map(|&end| operands(job, how, end)).collect();
         let mut made = Vec::new();
         while let Some(step) = open.pop() {
             if !std::mem::replace(&mut is_there[step], true) {
@@ -136,7 +148,7 @@ fn passes(job: &Job, levels: &[Level], holds: bool) -> Vec<Pass> {
                     Level::Point => Instruction::Compute { step, register: 0 },
                     _ => Instruction::Spread { step, register: 0 },
                 };
-                open.extend(operands(job, levels, instruction));
+                open.extend(operands(job, how, instruction));
                 made.push((step, instruction));
             }
         }
@@ -158,13 +170,12 @@ fn passes(job: &Job, levels: &[Level], holds: bool) -> Vec<Pass> {
 }
 
 /// Gives each value a register that none of its operands has, and counts the registers.
-fn allocate(job: &Job, levels: &[Level], passes: &mut [Pass]) -> usize {
+fn allocate(job: &Job, how: &Steps, passes: &mut [Pass]) -> usize {
+    let levels = &how.levels;
     let mut all: Vec<_> = passes.iter_mut().flat_map(|pass| &mut pass.instructions).collect();
     let (mut last_readers, mut homes) = (vec![usize::MAX; levels.len()], vec![0; levels.len()]);
     for (index, instruction) in all.iter().enumerate() {
-        operands(job, levels, **instruction)
-            .into_iter()
-            .for_each(|step| last_readers[step] = index);
+        operands(job, how, **instruction).into_iter().for_each(|step| last_readers[step] = index);
     }
     let (mut registers, mut free) = (0, Vec::new());
     for (index, instruction) in all.iter_mut().enumerate() {
@@ -175,7 +186,7 @@ fn allocate(job: &Job, levels: &[Level], passes: &mut [Pass]) -> usize {
             registers = registers.max(*register + 1);
             homes[*step] = *register;
         }
-        for step in operands(job, levels, **instruction) {
+        for step in operands(job, how, **instruction) {
             if last_readers[step] == index {
                 last_readers[step] = usize::MAX;
                 free.push(homes[step]);
@@ -185,7 +196,8 @@ fn allocate(job: &Job, levels: &[Level], passes: &mut [Pass]) -> usize {
     registers
 }
 
-fn list(job: &Job, levels: &[Level], passes: &[Pass]) -> String {
+fn list(job: &Job, how: &Steps, passes: &[Pass]) -> String {
+    let levels = &how.levels;
     let program = job.program();
     let value = |index: usize| {
         let step = program.steps()[index];
@@ -211,13 +223,17 @@ fn list(job: &Job, levels: &[Level], passes: &[Pass]) -> String {
     let mut lines: Vec<_> = uniform.map(|step| ("once", value(step))).collect();
     for pass in passes {
         lines.extend(pass.row_steps.iter().map(|&step| ("row", value(step))));
-        lines.extend(pass.instructions.iter().filter_map(|&instruction| match instruction {
-            Instruction::Compute { step, .. } | Instruction::Fold { step } => {
-                Some(("point", value(step)))
+        for &instruction in &pass.instructions {
+            match instruction {
+                Instruction::Compute { step, .. } | Instruction::Fold { step } => {
+                    let inner = how.arithmetic[step].and_then(|arithmetic| arithmetic.inner);
+                    let both: Vec<_> = inner.into_iter().chain([step]).map(value).collect();
+                    lines.push(("point", both.join("; ")));
+                }
+                Instruction::Store { write } => lines.push(("point", store(write))),
+                Instruction::Spread { .. } => {}
             }
-            Instruction::Store { write } => Some(("point", store(write))),
-            Instruction::Spread { .. } => None,
-        }));
+        }
     }
     let row_writes = (0..job.writes().len()).filter(|&write| is_row_write(job, write));
     lines.extend(row_writes.map(|write| ("row", store(write))));
