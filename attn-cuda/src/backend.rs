@@ -74,6 +74,7 @@ impl CudaBackend {
 
     /// Records the runs of this backend's plans that `work` makes on this thread, instead of
     /// enqueuing them. Anything else that `work` does, such as planning or reading, happens at once.
+    /// The plans must be kept, so the one-call forms such as `Attention::run` do not belong in it.
     ///
     /// The graph keeps each run's tensors and scalars. To change lengths and page tables between
     /// replays, plan [with a capacity](Hints::with_capacity) and [update](attn_api::Plan::update).

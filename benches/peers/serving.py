@@ -93,8 +93,10 @@ def graph(bench: Bench) -> None:
     batch = Batch.random([2048])
     peers = bench.unpaged(batch, PEERS)
     for calls in (1, 16):
-        ours = bench.step(batch, graph_calls=calls, capacity=[1, 1, 32768])
-        replays: dict[str, Callable[[], object]] = {"paged": ours}
+        replays: dict[str, Callable[[], object]] = {
+            f"room for {most}": bench.step(batch, graph_calls=calls, capacity=[most, 1, 32768])
+            for most in (1, 64)
+        }
         for name, run in peers.items():
             captured = torch.cuda.CUDAGraph()
             with torch.cuda.graph(captured):

@@ -12,12 +12,14 @@ use cudarc::driver::{CudaFunction, CudaStream};
 
 use super::arguments::{Tensor, type_code};
 use super::queue::{MOST_BLOCKS_ON_Y, Queue, Upload, argument};
-use super::work::check_counts;
+use super::work::check_indices;
 use crate::codegen;
 use crate::device::Device;
 
 /// A warp takes one row.
 const BLOCK_WARPS: usize = 8;
+/// The features that a lane takes at a time. The last batch reaches past a row's end.
+const HELD: usize = 4;
 const BLOCK: (usize, usize) = (32 * BLOCK_WARPS, 0);
 
 /// A tensor with its type. A null address stands for an absent one.
@@ -125,7 +127,10 @@ pub(crate) fn prepare_append(
     let sources = || problem.writes().iter().map(|write| write.source().shape());
     let all_heads: usize = sources().map(|shape| shape[1]).sum();
     let widest = sources().map(|shape| shape[3]).max().unwrap_or(0);
-    check_counts([problem.tokens().saturating_mul(all_heads), 2 * widest])?;
+    check_indices(
+        "the number of rows or features to append",
+        [problem.tokens().saturating_mul(all_heads), widest + 32 * HELD],
+    )?;
     let (upload, places) = append_upload(problem);
     let (queue, function) = (upload.into_queue(stream)?, function(device, "append")?);
     Ok(PreparedOperation::new(problem, Append { queue, function, places, all_heads }))
@@ -177,7 +182,10 @@ pub(crate) fn prepare_copy(
     problem: &CopyProblem,
 ) -> Result<PreparedOperation<CopyProblem>> {
     let [_, heads, _, features] = problem.pool().shape();
-    check_counts([problem.copies().len(), heads, features])?;
+    check_indices(
+        "the number of pages, heads or features to copy",
+        [problem.copies().len(), heads, features],
+    )?;
     let copies = Vec::from_iter(problem.copies().iter().map(|c| [c.from, c.to, c.rows]));
     let mut upload = Upload::default();
     let place = upload.add(&copies);
@@ -206,7 +214,7 @@ pub(crate) fn prepare_merge(
 ) -> Result<PreparedOperation<MergeProblem>> {
     let [batch, heads, positions, features] = problem.out().shape();
     let rows = batch.saturating_mul(heads).saturating_mul(positions);
-    check_counts([rows, 2 * features])?;
+    check_indices("the number of rows or features to merge", [rows, features + 32 * HELD])?;
     let (queue, function) = (Upload::default().into_queue(stream)?, function(device, "merge")?);
     let run = move |mut call: MergeCall<'_>| {
         queue.begin(None)?;

@@ -9,7 +9,7 @@ use cudarc::driver::CudaStream;
 use super::arguments::{Params, Tensor};
 use super::part::{Launches, Part};
 use super::queue::{Queue, Upload};
-use super::work::check_counts;
+use super::work::check_indices;
 use crate::device::Device;
 use crate::select;
 
@@ -46,7 +46,7 @@ pub(crate) fn prepare(
         Some(most) => most.sequences().saturating_mul(most.keys().div_ceil(pages.page_size())),
         None => pages.ids().len(),
     });
-    check_counts([page_ids])?;
+    check_indices("the number of page ids", [page_ids])?;
 
     let (upload, layout, most_parts) = lay_out(problem, &parts, page_ids)?;
     // The parts run one after another.

@@ -4,7 +4,6 @@ use std::ptr;
 
 use attn_api::backend::{Call, Problem, Sequence};
 use attn_api::{Capacity, Hints, Result};
-use attn_sparse::schedule::Schedule;
 use cudarc::driver::CudaFunction;
 
 use super::arguments::{Grid, Params};
@@ -93,8 +92,7 @@ impl Part {
         let rows = class.most_rows(longest_query(problem, hints));
         let room = hints.capacity().map(|most| {
             let most = Capacity::new(most.sequences(), rows, most.keys());
-            let bounds = Schedule::bounds(problem, tiling, sharing.splitting, most);
-            Room::new(problem, variant, &bounds, most)
+            Room::new(problem, variant, &sharing, most)
         });
         let keys = match hints.capacity() {
             Some(most) => most.sequences().saturating_mul(most.keys()),
@@ -133,7 +131,7 @@ impl Part {
         let mut work = Work::new(problem, variant, &self.sharing, wanted)?;
         let (items, most_parts) = (work.main.count, work.most_parts);
         if let Some(room) = &self.room {
-            work.pad(room);
+            work.pad(room)?;
         }
 
         let slot_bytes = self.partial_rows * (problem.value_size().next_multiple_of(4) + 4) * 4;

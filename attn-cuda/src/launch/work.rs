@@ -6,7 +6,7 @@ use std::ops::Range;
 use attn_api::backend::{Problem, Sequence};
 use attn_api::ir::Coord;
 use attn_api::{Capacity, Error, Result};
-use attn_sparse::schedule::{Bounds, RowTile, Schedule, Splitting, TileRun, Tiling};
+use attn_sparse::schedule::{RowTile, Schedule, Splitting, TileRun, Tiling};
 
 use super::arguments::{Grid, Item};
 use crate::codegen::Variant;
@@ -42,9 +42,8 @@ impl Items {
     }
 
     /// Adds items with no rows, which every kernel passes over.
-    fn pad(&mut self, count: usize) {
-        self.count = self.count.max(count);
-        self.listed.resize(self.count, Item::default());
+    fn pad(&mut self, count: usize) -> Result<()> {
+        (self.count..count).try_for_each(|_| self.push(Item::default()))
     }
 }
 
@@ -64,12 +63,14 @@ impl Room {
     pub(super) fn new(
         problem: &Problem,
         variant: &Variant,
-        bounds: &Bounds,
+        sharing: &Sharing,
         most: Capacity,
     ) -> Result<Self> {
         let key_tiles = most.keys().div_ceil(variant.shape.keys);
-        // A list is a header and at worst a run for each tile.
-        let list_entries = bounds.items().saturating_mul(1 + key_tiles);
+        let bounds = |splitting| Schedule::bounds(problem, sharing.tiling, splitting, most);
+        let (row_tiles, bounds) = (bounds(Splitting::Always(1)).items(), bounds(sharing.splitting));
+        // A list is a header and at worst a run for each tile, and a row tile's parts share its tiles.
+        let list_entries = row_tiles.saturating_mul(key_tiles).saturating_add(bounds.items());
         let kv_heads = most.sequences().saturating_mul(problem.kv_heads());
         let transpositions = if variant.transposes_values() { kv_heads } else { 0 };
         let room = Self {
@@ -111,12 +112,13 @@ pub(super) struct Sharing {
 }
 
 pub(super) fn check_counts<const N: usize>(counts: [usize; N]) -> Result<()> {
+    check_indices("the number of tiles to list", counts)
+}
+
+/// Refuses counts that a kernel could not index in 32 bits.
+pub(super) fn check_indices<const N: usize>(what: &'static str, counts: [usize; N]) -> Result<()> {
     match counts.into_iter().find(|&count| count > MOST_ENTRIES) {
-        Some(value) => Err(Error::LimitExceeded {
-            what: "the number of tiles to list",
-            value,
-            limit: MOST_ENTRIES,
-        }),
+        Some(value) => Err(Error::LimitExceeded { what, value, limit: MOST_ENTRIES }),
         None => Ok(()),
     }
 }
@@ -151,17 +153,18 @@ impl Work {
     }
 
     /// Fills the room, so that every problem within a capacity has the same launches and layout.
-    pub(super) fn pad(&mut self, room: &Room) {
-        self.main.pad(room.items);
-        self.merges.pad(room.merges);
-        self.transpositions.pad(room.transpositions);
+    pub(super) fn pad(&mut self, room: &Room) -> Result<()> {
+        self.main.pad(room.items)?;
+        self.merges.pad(room.merges)?;
+        self.transpositions.pad(room.transpositions)?;
         if room.refines {
-            self.refinements.pad(room.items);
+            self.refinements.pad(room.items)?;
             self.refined_entries = self.refined_entries.max(room.list_entries);
         }
         self.partials = self.partials.max(room.partials);
         self.most_parts = self.most_parts.max(room.most_parts);
         self.value_tiles = self.value_tiles.max(room.value_tiles);
+        Ok(())
     }
 
     fn uniform(problem: &Problem, variant: &Variant, sharing: &Sharing) -> Self {
