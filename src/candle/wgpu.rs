@@ -106,14 +106,22 @@ fn fill(
     let upload = |name, tensor: &Tensor| {
         Copied::upload(&**backend, name, &tensor.to_device(&Device::Cpu)?).map_err(refusal)
     };
+    // Values that are the first features of the keys stay so, which `values_in_keys` demands.
+    let is_shared = |place: usize| place == 2 && is_prefix(inputs[2].1, inputs[1].1);
+    let own = inputs.iter().enumerate().filter(|&(place, _)| !is_shared(place));
     let copies =
-        inputs.iter().map(|&(name, tensor)| upload(name, tensor)).collect::<Result<Vec<_>>>()?;
+        own.map(|(_, &(name, tensor))| upload(name, tensor)).collect::<Result<Vec<_>>>()?;
     let options = attention.try_map(upload)?;
     let run = || {
         let allocate =
             |&layout: &Layout| Ok(Copied { memory: backend.allocate(layout.byte_len())?, layout });
         let mut outputs = layouts.iter().map(allocate).collect::<attn_api::Result<Vec<_>>>()?;
-        let views = copies.iter().map(Copied::view).collect::<attn_api::Result<Vec<_>>>()?;
+        let mut views = copies.iter().map(Copied::view).collect::<attn_api::Result<Vec<_>>>()?;
+        if is_shared(2) {
+            let k = copies[1].layout;
+            let v = Layout::strided(k.dtype(), inputs[2].1.dims(), k.strides(), 0)?;
+            views.insert(2, View::new(&*copies[1].memory, v)?);
+        }
         let written = outputs.iter_mut().map(Copied::view_mut).collect::<attn_api::Result<_>>()?;
         work(&options.try_map(|_, tensor| tensor.view())?, &views, written).map(|()| outputs)
     };
@@ -122,6 +130,14 @@ fn fill(
         .into_iter()
         .map(|output| output.download(inputs[0].1.device()))
         .collect()
+}
+
+/// Whether `part` is the start of each axis of `whole`, in the same memory.
+fn is_prefix(part: &Tensor, whole: &Tensor) -> bool {
+    let [(own, layout), (other, whole)] = [part, whole].map(Tensor::storage_and_layout);
+    std::ptr::eq(&*own, &*other)
+        && (layout.start_offset(), layout.stride()) == (whole.start_offset(), whole.stride())
+        && layout.dims().iter().zip(whole.dims()).all(|(own, other)| own <= other)
 }
 
 /// A tensor on the wgpu device.
@@ -199,7 +215,9 @@ mod tests {
         };
         let found = with_gradients(attention.forward_copied_with_lse(&gpu, &q, &k, &v)?)?;
         let wanted = with_gradients(attention.forward_with_lse(&q, &k, &v)?)?;
-        for (found, wanted) in found.iter().zip(wanted) {
+        let (latent, v) = (Attention::new().values_in_keys(), k.narrow(3, 0, 8)?);
+        let latent = (latent.forward_copied(&gpu, &q, &k, &v)?, latent.forward(&q, &k, &v)?);
+        for (found, wanted) in found.into_iter().zip(wanted).chain([latent]) {
             let size = wanted.abs()?.max_all()?.to_scalar::<f32>()?;
             let errors = (found - wanted)?.flatten_all()?.to_vec1::<f32>()?;
             assert!(errors.iter().all(|error| error.abs() < 1e-5 * size));
