@@ -30,7 +30,7 @@ fn nth_dots(scores: ptr<function, Scores>, held: array<u32, HELD_FETCHES>, origi
             pieces[i] = INPUT_piece(streamed[i], piece);
         }
         if chunk > 0u {
-            for (var quad = 0u; quad < CHUNK_QUADS; quad++) {
+            for (var quad = 0u; quad < CHUNK_QUADS; quad++) { // unroll
                 let rows = quad * FEATURE_STRIDE + seat.team;
                 var lefts: array<mat4x4<f32>, HELD_QUADS>;
                 for (var r = 0u; r < HELD_QUADS; r++) { // unroll

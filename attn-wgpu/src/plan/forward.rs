@@ -23,6 +23,14 @@ pub(crate) fn forward(backend: &WgpuBackend, problem: &Problem, hints: &Hints) -
     let mut planner =
         Planner::new(backend, problem, hints, BINDINGS + if writes_results { scales } else { 0 })?;
 
+    // Whether its items fit would depend on the page ids, and so change from step to step.
+    if hints.is_batch_invariant()
+        && problem.pages().is_some()
+        && let Some(pool) = planner.inputs()[1..].iter().find(|pool| planner.job.is_large(pool))
+    {
+        return Err(planner.over_a_binding("with batch invariance", pool));
+    }
+
     for (_, result, nothing) in results(problem) {
         result
             .map(|tensor| planner.job.fill_heads(&tensor, problem.zeroed_heads(), nothing))

@@ -147,14 +147,15 @@ impl<'a> Planner<'a> {
             }
             return Work::of_keys(problem, &schedule, pass.splitting);
         }
+        let splitting = if pass.pages.is_some() { Splitting::Always(1) } else { pass.splitting };
         let mut schedule =
-            Schedule::of_sequences(&problem.with_blocks_kept(), tiling, pass.splitting, wanted)?;
+            Schedule::of_sequences(&problem.with_blocks_kept(), tiling, splitting, wanted)?;
         if may_sort {
             schedule.balance(problem, CACHE_BYTES, 1);
         }
         let mut work = Work::of_rows(problem, &schedule)?;
         if let Some((tables, pages)) = problem.pages().zip(pass.pages) {
-            work.split_by_pages(tables, pages);
+            work.split_by_pages(tables, pages, pass.splitting, pass.streamed);
         }
         Ok(work)
     }
@@ -195,7 +196,7 @@ impl<'a> Planner<'a> {
             let page_bytes = tensor.strides[0].unsigned_abs().max(1);
             let most = saturate(self.job.device().window_bytes() / page_bytes).max(1);
             let pages = Some(pass.pages.map_or(most, |pages| most.min(pages / 2)));
-            return Ok(Pass { splitting: Splitting::Always(1), pages, ..pass });
+            return Ok(Pass { pages, ..pass });
         }
         if is_streamed && !is_paged && pass.streamed > 1 {
             Ok(Pass { streamed: pass.streamed / 2, ..pass })

@@ -165,8 +165,16 @@ impl Work {
     }
 
     /// Splits whole tiles anew, so that each part reads one stretch of `pages` pages of the pool.
-    pub(super) fn split_by_pages(&mut self, tables: &PageTables, pages: usize) {
+    /// `splitting` then cuts those further, counting in tiles of `keys`.
+    pub(super) fn split_by_pages(
+        &mut self,
+        tables: &PageTables,
+        pages: usize,
+        splitting: Splitting,
+        keys: usize,
+    ) {
         let (size, mut cuts) = (tables.page_size(), HashMap::new());
+        let total = self.items.iter().map(|item| (item.length / keys) as u64).sum();
         for Item { held, runs, .. } in std::mem::take(&mut self.items) {
             let (ids, len) = (tables.table(held.sequence), tables.lens()[held.sequence]);
             let cut = cuts.entry((held.sequence, runs.clone())).or_insert_with(|| {
@@ -179,8 +187,10 @@ impl Work {
                     }));
                 }
                 pieces.sort_by_key(|(stretch, _)| *stretch);
-                Vec::from_iter(pieces.chunk_by(|a, b| a.0 == b.0).map(|stretch| {
-                    (stretch[0].0, self.push_joined(stretch.iter().map(|(_, run)| run.clone())))
+                Vec::from_iter(pieces.chunk_by(|a, b| a.0 == b.0).flat_map(|stretch| {
+                    let runs = self.push_joined(stretch.iter().map(|(_, run)| run.clone()));
+                    let parts = splitting.parts(self.length(&runs) / keys, total);
+                    self.cut(runs, 1, parts).into_iter().map(|runs| (stretch[0].0, runs))
                 }))
             });
             let parts =

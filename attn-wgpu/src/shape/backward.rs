@@ -1,7 +1,7 @@
 //! Sizes for `backward/cooperative.wgsl`, whose head explains the names.
 
 use super::cooperative::{self, padded};
-use super::{COOPERATIVE, Demand, Loop, Shape};
+use super::{COOPERATIVE, Demand, Gives, Loop, ROOMY_FEATURES, Shape};
 use crate::capabilities::{Capabilities, Matrices};
 
 /// A workgroup's subgroups, and the tile of each.
@@ -68,6 +68,9 @@ impl Strips {
         let operands = 2 * streamed * (padded(first) + padded(second)) + tiles;
         let mut flags = cooperative::flags(device, matrices)?;
         flags.push(("TEAMS_WAIT_APART", narrowest == width && device.has_subgroup_barriers));
+        // Fetching a step ahead hides the wait, unless its registers would spill others.
+        let is_crowded = demand.gives == Gives::KeysAndValues && first.max(second) > ROOMY_FEATURES;
+        flags.push(("PREFETCHES_TERMS", demand.gives.holds_keys() && !is_crowded));
         Some(Shape {
             family: COOPERATIVE,
             main_loop: Loop::Cooperative { is_half },

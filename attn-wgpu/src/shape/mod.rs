@@ -14,6 +14,11 @@ const COOPERATIVE: &str = "cooperative";
 const SUBGROUP: &str = "subgroup";
 const CORE: &str = "core";
 
+/// The head sizes up to which K, V and their gradients fit in a subgroup's registers: with room for
+/// expressions and folded heads, and with none.
+const ROOMY_FEATURES: usize = 96;
+const MOST_FUSED_FEATURES: usize = 128;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Loop {
     Cooperative { is_half: bool },
@@ -80,7 +85,9 @@ impl Shape {
     /// Whether dK and dV fit in its registers together, beside the keys and values if it keeps those.
     pub(crate) fn fuses_well(&self, problem: &Problem) -> bool {
         let size = problem.head_size().max(problem.value_size());
-        self.main_loop == Loop::Tiled || self.is_compact || size <= 96
+        let is_plain = problem.group_size() == 1 && crate::source::programs(problem).count() == 0;
+        let most = if is_plain { MOST_FUSED_FEATURES } else { ROOMY_FEATURES };
+        self.main_loop == Loop::Tiled || self.is_compact || size <= most
     }
 
     pub(crate) fn reason(&self) -> &'static str {

@@ -100,6 +100,11 @@ fn main(
     second_fetch(&second_pieces, second_start, next, thread, 0u);
 
     for (var buffer = 0u; tile.end != 0u; buffer = BUFFER_QUADS - buffer) {
+        if HOLDS_KEYS && !PREFETCHES_TERMS {
+            for (var p = 0u; p < PASSES; p++) { // unroll
+                row_terms[p] = terms_at(item, tile, first_row + p * PASS_ROWS);
+            }
+        }
         workgroupBarrier();
         if seat.multiplies {
             first_dots(&first_held, buffer, seat.blocks);
@@ -152,7 +157,7 @@ fn main(
 #endif
             }
         }
-#if HOLDS_KEYS
+#if PREFETCHES_TERMS
         if next.end != 0u {
             for (var p = 0u; p < PASSES; p++) { // unroll
                 row_terms[p] = terms_at(item, next, first_row + p * PASS_ROWS);
