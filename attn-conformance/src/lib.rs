@@ -26,6 +26,7 @@
 mod case;
 mod checks;
 mod error;
+mod fused;
 mod host_tensor;
 mod judge;
 mod mask_check;
@@ -38,6 +39,7 @@ mod tolerance;
 
 pub use case::{Case, Position, Shape, case_files};
 pub use error::{Error, Result};
+pub use fused::FusedCase;
 pub use host_tensor::HostTensor;
 pub use judge::Accuracy;
 pub use mask_check::check_mask;

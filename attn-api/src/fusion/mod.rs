@@ -30,6 +30,7 @@
 
 mod access;
 mod draft;
+pub mod gpu;
 mod job;
 mod linear;
 mod plan;
