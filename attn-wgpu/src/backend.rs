@@ -3,6 +3,7 @@ use std::sync::Arc;
 use attn_api::backend::{
     AppendProblem, BackwardProblem, CopyProblem, MergeProblem, Prepared, PreparedOperation, Problem,
 };
+use attn_api::fusion::FusionBackend;
 use attn_api::{AttentionBackend, Error, Feature, Features, Hints, Memory, Result, View};
 
 use crate::capabilities::{self, Capabilities};
@@ -198,6 +199,10 @@ impl AttentionBackend for WgpuBackend {
 
     fn plan_merge(&self, problem: &MergeProblem) -> Result<PreparedOperation<MergeProblem>> {
         operations::merge(self, problem)
+    }
+
+    fn fusion(&self) -> Option<&dyn FusionBackend> {
+        Some(self)
     }
 
     fn reaches(&self, tensor: &View<'_>) -> bool {

@@ -26,6 +26,7 @@ mod backend;
 mod capabilities;
 mod commands;
 mod context;
+mod fusion;
 mod launch;
 mod memory;
 mod operations;

@@ -16,29 +16,57 @@ pub(crate) struct Pipeline {
 
 /// Each kernel has a lock of its own, so that different ones compile side by side.
 #[derive(Default)]
-pub(crate) struct Pipelines(Mutex<HashMap<Variant, Arc<Mutex<Option<Pipeline>>>>>);
+pub(crate) struct Pipelines(Mutex<HashMap<Key, Arc<Entry>>>);
+
+type Entry = Mutex<Option<Pipeline>>;
+
+#[derive(PartialEq, Eq, Hash)]
+enum Key {
+    Variant(Box<Variant>),
+    Generated(String),
+}
 
 impl Context {
     pub(crate) fn pipeline(&self, variant: &Variant) -> Result<Pipeline> {
-        let entry = lock(&self.pipelines.0).entry(variant.clone()).or_default().clone();
+        let written = std::iter::once(false)
+            .chain(variant.bindings().iter().map(|binding| binding.is_written))
+            .chain(std::iter::repeat_n(false, variant.bound_loads()));
+        self.compiled(Key::Variant(variant.clone().into()), written, || variant.source())
+    }
+
+    /// A kernel that is no variant. `text` decides its source, and which bindings are `written`.
+    pub(crate) fn generated_pipeline(
+        &self,
+        text: &str,
+        written: impl Iterator<Item = bool>,
+        source: impl FnOnce() -> String,
+    ) -> Result<Pipeline> {
+        self.compiled(Key::Generated(text.into()), written, || Ok(source()))
+    }
+
+    fn compiled(
+        &self,
+        key: Key,
+        written: impl Iterator<Item = bool>,
+        source: impl FnOnce() -> Result<String>,
+    ) -> Result<Pipeline> {
+        let entry = lock(&self.pipelines.0).entry(key).or_default().clone();
         let mut entry = lock(&entry);
         match &*entry {
             Some(pipeline) => Ok(pipeline.clone()),
             None => {
-                let source = variant.source()?;
-                let pipeline = self.checked(|| compile(&self.device, variant, source))?;
+                let source = source()?;
+                let pipeline = self.checked(|| compile(&self.device, written, source))?;
                 Ok(entry.insert(pipeline).clone())
             }
         }
     }
 }
 
-fn compile(device: &wgpu::Device, variant: &Variant, source: String) -> Pipeline {
+/// Binding 0 is the call, and `written` tells of each storage binding after it.
+fn compile(device: &wgpu::Device, written: impl Iterator<Item = bool>, source: String) -> Pipeline {
     let storage = |is_written: bool| wgpu::BufferBindingType::Storage { read_only: !is_written };
-    let types = [wgpu::BufferBindingType::Uniform, storage(false)]
-        .into_iter()
-        .chain(variant.bindings().iter().map(|binding| storage(binding.is_written)))
-        .chain(std::iter::repeat_n(storage(false), variant.bound_loads()));
+    let types = [wgpu::BufferBindingType::Uniform].into_iter().chain(written.map(storage));
     let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
         binding,
         visibility: wgpu::ShaderStages::COMPUTE,
@@ -60,7 +88,8 @@ fn compile(device: &wgpu::Device, variant: &Variant, source: String) -> Pipeline
     // SAFETY: the source is this crate's own. Its loops are bounded by the plan's tables, and it
     // divides only by sizes of at least 1. It reads and writes the rows and keys of its work items,
     // which attn-api has checked to lie inside the tensors and each dispatch binds in full; the
-    // indices that expressions compute are clamped.
+    // indices that expressions compute are clamped. A fused job's accesses are checked and bound
+    // likewise.
     let module = unsafe {
         device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked())
     };

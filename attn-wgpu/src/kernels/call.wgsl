@@ -48,7 +48,6 @@ struct Call {
 @group(0) @binding(1) var<storage, read> table: array<u32>;
 
 const NONE = 0xffffffffu;
-const LOG2_E = 1.4426950408889634f;
 // Where a row's maximum starts. It is finite, so that subtracting it from -inf gives no NaN.
 const LOWEST = -0x1.fffffep+127f;
 
@@ -65,4 +64,21 @@ fn features_of(tensor: Tensor) -> u32 {
 fn record_quad(record: u32, quad: u32) -> vec4<u32> {
     let at = call.first_record + 16u * record + 4u * quad;
     return vec4(table[at], table[at + 1u], table[at + 2u], table[at + 3u]);
+}
+
+fn call_word(index: u32) -> u32 { return call.words[index / 4u][index % 4u]; }
+
+// `place` is the word that holds the table's start, and the next one holds its last index.
+fn table_entry(place: u32, index: i32) -> u32 {
+    return table[call_word(place) + min(u32(max(index, 0)), call_word(place + 1u))];
+}
+
+fn clamped_address(tensor: Tensor, index: vec4<i32>) -> u32 {
+    return address(tensor, vec4<u32>(clamp(index, vec4(0), tensor.last)));
+}
+
+// The sink or scale of one head. These tensors are always in the table.
+fn head_value(tensor: Tensor, sequence: u32, head: u32) -> f32 {
+    let at = address(tensor, vec4(sequence, head, 0u, 0u));
+    return float_in(table[at / 4u], at, tensor.dtype);
 }

@@ -1,6 +1,8 @@
 // Number formats, handled as bits: a compiler may assume that no float is infinite or NaN, and
 // the built-in narrowing may round toward zero.
 
+const LOG2_E = 1.4426950408889634f;
+
 const ABSENT = 0u;
 const F32 = 1u;
 const F16 = 2u;
@@ -107,12 +109,6 @@ fn packed(bits: vec4<u32>, bytes: u32) -> vec4<u32> {
 fn pick(words: vec4<u32>, index: u32) -> u32 {
     let pair = select(words.xy, words.zw, index >= 2u);
     return select(pair.x, pair.y, index % 2u == 1u);
-}
-
-// The sink or scale of one head. These tensors are always in the table.
-fn head_value(tensor: Tensor, sequence: u32, head: u32) -> f32 {
-    let at = address(tensor, vec4(sequence, head, 0u, 0u));
-    return float_in(table[at / 4u], at, tensor.dtype);
 }
 
 // In two steps, since the power itself may be outside f32's range.

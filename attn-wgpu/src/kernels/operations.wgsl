@@ -1,16 +1,5 @@
 // The operations of the expression language. Whatever involves NaN or infinity is decided on bits.
 
-fn call_word(index: u32) -> u32 { return call.words[index / 4u][index % 4u]; }
-
-// `place` is the word that holds the table's start, and the next one holds its last index.
-fn table_entry(place: u32, index: i32) -> u32 {
-    return table[call_word(place) + min(u32(max(index, 0)), call_word(place + 1u))];
-}
-
-fn clamped_address(tensor: Tensor, index: vec4<i32>) -> u32 {
-    return address(tensor, vec4<u32>(clamp(index, vec4(0), tensor.last)));
-}
-
 fn byte_in(word: u32, at: u32) -> u32 { return (word >> (8u * (at & 3u))) & 0xffu; }
 fn not_a_number() -> f32 { return from_bits(0x7fc00000u); }
 fn are_ordered(a: f32, b: f32) -> bool { return max(magnitude(a), magnitude(b)) <= 0x7f800000u; }

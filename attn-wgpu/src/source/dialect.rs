@@ -1,7 +1,8 @@
 use attn_api::ir::{Dialect, Program, Scalar, Type};
 
 /// Prints one expression as WGSL, against `operations.wgsl` and `tensor.wgsl`.
-pub(super) struct Wgsl {
+#[derive(Default)]
+pub(crate) struct Wgsl {
     first_parameter: usize,
     first_table: usize,
 }

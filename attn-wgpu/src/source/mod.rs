@@ -1,10 +1,10 @@
 //! Puts a kernel's source together from the files in `kernels/`.
 
-mod dialect;
+pub(crate) mod dialect;
 mod expressions;
 mod helpers;
 mod main_loops;
-mod template;
+pub(crate) mod template;
 
 use attn_api::{DType, Result};
 

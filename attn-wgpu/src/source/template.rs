@@ -10,22 +10,22 @@ use std::fmt::Write;
 
 /// Named constants and conditions.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Settings {
-    pub(super) sizes: Vec<(&'static str, usize)>,
-    pub(super) flags: Vec<(&'static str, bool)>,
+pub(crate) struct Settings {
+    pub(crate) sizes: Vec<(&'static str, usize)>,
+    pub(crate) flags: Vec<(&'static str, bool)>,
     /// Keeps all but the shortest loops, and hides their bounds from the driver's own unrolling.
-    pub(super) is_compact: bool,
+    pub(crate) is_compact: bool,
 }
 
 impl Settings {
     /// Every setting as a WGSL constant.
-    pub(super) fn declarations(&self) -> String {
+    pub(crate) fn declarations(&self) -> String {
         let sizes = self.sizes.iter().map(|(name, size)| format!("const {name} = {size}u;\n"));
         let flags = self.flags.iter().map(|(name, flag)| format!("const {name} = {flag};\n"));
         sizes.chain(flags).collect()
     }
 
-    pub(super) fn expand(&self, template: &str) -> String {
+    pub(crate) fn expand(&self, template: &str) -> String {
         let mut conditions: Vec<bool> = Vec::new();
         let mut lines = Vec::new();
         for line in template.lines() {

@@ -3,6 +3,7 @@
 
 mod conformance;
 mod embedding;
+mod fusion;
 mod limits;
 mod translation;
 

@@ -4,11 +4,13 @@ use std::collections::HashSet;
 
 use attn_api::backend::{BackwardProblem, Problem};
 use attn_api::{Attention, DType, Gradients, Layout, PageTables, Tensors, View, ViewMut};
+use attn_conformance::FusedCase;
 use naga::back::{hlsl, msl};
 use naga::valid::{ValidationFlags, Validator};
 
 use super::{Outcome, problem};
 use crate::capabilities::{Capabilities, Matrices};
+use crate::fusion::Kernel;
 use crate::shape::{self, Demand, Gives, Loop, Shape};
 use crate::source::{Reading, Variant};
 
@@ -123,7 +125,10 @@ fn variants(device: &Capabilities) -> attn_api::Result<Vec<(Option<Loop>, Varian
 }
 
 fn validated(variant: &Variant) -> (naga::Module, naga::valid::ModuleInfo) {
-    let source = variant.source().unwrap();
+    validated_source(variant.source().unwrap())
+}
+
+fn validated_source(source: String) -> (naga::Module, naga::valid::ModuleInfo) {
     let module = naga::front::wgsl::parse_str(&source);
     let module = module.unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
     let info =
@@ -167,5 +172,32 @@ fn matrices_of_16_validate() -> Outcome {
     variants.retain(|(main, _)| matches!(main, Some(Loop::Cooperative { .. })));
     assert_eq!(variants.len(), 10);
     variants.iter().for_each(|(_, variant)| drop(validated(variant)));
+    Ok(())
+}
+
+#[test]
+fn fused_kernels_translate() -> Outcome {
+    let product = FusedCase::product(DType::F16, [1, 8, 8, 8], [true; 2], 1, None);
+    let rows = [FusedCase::medley(DType::BF16, [2, 8], 0), FusedCase::softmax(DType::F32, [2, 8])];
+    let first_of = |device: &Capabilities, case: &FusedCase| {
+        let source = Kernel::all(device, &case.job()?)[0].template(device).source();
+        Ok::<_, attn_api::Error>(validated_source(source))
+    };
+    let msl = msl::Options { lang_version: (2, 3), ..Default::default() };
+    let hlsl = hlsl::Options { shader_model: hlsl::ShaderModel::V6_2, ..Default::default() };
+    for case in rows.iter().chain([&product]) {
+        let (module, info) = first_of(&device(32..=32, &[(8, true)], true), case)?;
+        let (_, written) = msl::write_string(&module, &info, &msl, &Default::default())?;
+        assert!(matches!(written.entry_point_names[..], [Ok(_)]));
+
+        let (module, info) = first_of(&device(8..=32, &[], false), case)?;
+        let (mut source, pipeline) = (String::new(), Default::default());
+        let written =
+            hlsl::Writer::new(&mut source, &hlsl, &pipeline).write(&module, &info, None)?;
+        assert!(matches!(written.entry_point_names[..], [Ok(_)]));
+    }
+    let (module, _) = first_of(&device(32..=32, &[(16, true)], false), &product)?;
+    let is_matrix = |ty: &naga::Type| matches!(ty.inner, naga::TypeInner::CooperativeMatrix { .. });
+    assert!(module.types.iter().any(|(_, ty)| is_matrix(ty)));
     Ok(())
 }

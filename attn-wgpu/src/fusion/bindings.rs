@@ -1,0 +1,183 @@
+//! Gives a kernel's ports their bindings, and prints the functions that reach memory through them.
+
+use std::ops::Range;
+
+use attn_api::DType;
+use attn_api::fusion::Job;
+use attn_api::fusion::gpu::{Form, Launches, Piece, Port};
+
+use crate::capabilities::Capabilities;
+
+/// The call is binding 0. Then come the tensors, and last the partial results.
+#[derive(Clone)]
+pub(super) struct Bindings {
+    pub(super) tensors: Vec<Binding>,
+    pub(super) has_partials: bool,
+    width: usize,
+}
+
+/// Ports of one tensor.
+#[derive(Clone)]
+pub(super) struct Binding(pub(super) Vec<Port>);
+
+/// A binding's start is moved back to a multiple of this.
+pub(super) fn alignment(device: &Capabilities) -> u64 {
+    u64::from(device.limits.min_storage_buffer_offset_alignment).max(16)
+}
+
+/// The most bytes in a window, whose ends may then move out.
+pub(super) fn window_limit(device: &Capabilities) -> u64 {
+    device.binding_bytes().saturating_sub(alignment(device) + 16)
+}
+
+impl Bindings {
+    /// Factors always have their own, so that they are fetched whole whatever else reads them.
+    pub(super) fn new(job: &Job, form: &Form<'_>, are_apart: bool) -> Self {
+        let mut tensors: Vec<Binding> = Vec::new();
+        for port in form.ports() {
+            let is_alone = are_apart || port.number >= job.reads().len() + job.writes().len();
+            let shares = |Binding(ports): &&mut Binding| {
+                (ports[0].tensor, ports[0].is_written) == (port.tensor, port.is_written)
+            };
+            match tensors.iter_mut().find(shares).filter(|_| !is_alone) {
+                Some(binding) => binding.0.push(port),
+                None => tensors.push(Binding(vec![port])),
+            }
+        }
+        Self { tensors, has_partials: form.has_partials(), width: form.width() }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.tensors.len() + usize::from(self.has_partials)
+    }
+
+    /// Whether each storage binding is written.
+    pub(super) fn written(&self) -> impl Iterator<Item = bool> {
+        let tensors = self.tensors.iter().map(|binding| binding.0[0].is_written);
+        tensors.chain(self.has_partials.then_some(true))
+    }
+
+    pub(super) fn widest_window(&self, launches: &Launches) -> u64 {
+        let windows = |piece| self.tensors.iter().map(move |binding| binding.window(piece));
+        launches.pieces.iter().flat_map(windows).map(|w| w.end - w.start).fold(0, u64::max)
+    }
+
+    pub(super) fn source(&self) -> String {
+        let declare = |number: usize, access: &str, name: &str, cell: &str| {
+            format!("@group(0) @binding({number}) var<storage, {access}> {name}: array<{cell}>;\n")
+        };
+        let mut source = String::new();
+        for (binding, number) in self.tensors.iter().zip(1..) {
+            let cells = binding.cells(format!("tensor{number}"));
+            let access = if binding.0[0].is_written { "read_write" } else { "read" };
+            source += &declare(number, access, &cells.name, &cells.type_name());
+            for &port in &binding.0 {
+                source
+                    .extend(port.functions().map(|words| cells.function(port, words, self.width)));
+            }
+        }
+        if self.has_partials {
+            source += &declare(self.count(), "read_write", "partials", "f32");
+        }
+        source
+    }
+}
+
+impl Binding {
+    /// The bytes that a piece may touch, counted from the tensor's first element.
+    pub(super) fn window(&self, piece: &Piece) -> Range<u64> {
+        let windows = self.0.iter().map(|port| &piece.windows[port.number]);
+        let (start, end) =
+            windows.fold((usize::MAX, 0), |(start, end), w| (w.start.min(start), w.end.max(end)));
+        let bytes = self.0[0].dtype.size() as u64;
+        start as u64 * bytes..end as u64 * bytes
+    }
+
+    /// Cells are vectors only if all is moved in whole ones, since a buffer may end with any word.
+    fn cells(&self, name: String) -> Cells {
+        let words = self.0.iter().flat_map(|port| port.functions());
+        let words = words.map(|words| words.unwrap_or(1)).fold(4, usize::min);
+        let shares_words = |p: &Port| p.is_written && p.moves_elements && p.dtype.size() < 4;
+        Cells { name, words, is_atomic: self.0.iter().any(shares_words) }
+    }
+}
+
+/// The array that a binding is declared as.
+struct Cells {
+    name: String,
+    words: usize,
+    /// The other half of a written word is another thread's, or not this tensor's at all.
+    is_atomic: bool,
+}
+
+impl Cells {
+    fn type_name(&self) -> String {
+        match self.words {
+            _ if self.is_atomic => "atomic<u32>".into(),
+            1 => "u32".into(),
+            words => format!("vec{words}<u32>"),
+        }
+    }
+
+    fn assign(&self, cell: &str, value: &str) -> String {
+        match self.is_atomic {
+            true => format!("    atomicStore(&{cell}, {value});\n"),
+            false => format!("    {cell} = {value};\n"),
+        }
+    }
+
+    fn function(&self, port: Port, words: Option<usize>, width: usize) -> String {
+        let (name, number, dtype, bytes) = (&self.name, port.number, port.dtype, port.dtype.size());
+        let value = if dtype == DType::I32 { "i32" } else { "f32" };
+        let first = match bytes {
+            8 => "2u * at".into(),
+            _ => format!("at / {}u", 4 * self.words / bytes),
+        };
+        let cell = |nth: usize| format!("{name}[{first} + {nth}u]");
+        let shift = format!("({}u * (at % {}u))", 8 * bytes, (4 / bytes).max(1));
+        let (head, body) = match (port.is_written, words) {
+            (false, None) => (
+                format!("read{number}(at: u32) -> u32"),
+                format!("    return {} >> {shift};\n", cell(0)),
+            ),
+            (false, Some(words)) => {
+                let loads =
+                    (0..words / self.words).map(|n| format!("    let cell{n} = {};\n", cell(n)));
+                let word = |word: usize| match self.words {
+                    1 => format!("cell{word}"),
+                    _ => format!("cell{}[{}]", word / self.words, word % self.words),
+                };
+                let all: Vec<_> = (0..words).map(word).collect();
+                let body = loads.chain([format!("    return array({});\n", all.join(", "))]);
+                (format!("fetch{number}(at: u32) -> array<u32, {words}>"), body.collect())
+            }
+            (true, None) => {
+                let (cell, bits) = (cell(0), format!("to_{dtype}(value)"));
+                let body = match bytes {
+                    4 => self.assign(&cell, &bits),
+                    _ => format!(
+                        "    atomicAnd(&{cell}, ~(0xffffu << {shift}));\n    \
+                         atomicOr(&{cell}, {bits} << {shift});\n"
+                    ),
+                };
+                (format!("write{number}(at: u32, value: {value})"), body)
+            }
+            (true, Some(words)) => {
+                let bits = |element: usize| format!("to_{dtype}(values[{element}])");
+                let word = |word: usize| match bytes {
+                    4 => bits(word),
+                    _ => format!("{} | ({} << 16u)", bits(2 * word), bits(2 * word + 1)),
+                };
+                let store = |nth: usize| {
+                    let words: Vec<_> =
+                        (0..self.words).map(|n| word(nth * self.words + n)).collect();
+                    let ty = if self.words == 1 { String::new() } else { self.type_name() };
+                    self.assign(&cell(nth), &format!("{ty}({})", words.join(", ")))
+                };
+                let head = format!("store{number}(at: u32, values: array<{value}, {width}>)");
+                (head, (0..words / self.words).map(store).collect())
+            }
+        };
+        format!("fn {head} {{\n{body}}}\n")
+    }
+}

@@ -1,0 +1,75 @@
+//! Fused jobs at the sizes and limits that random graphs do not reach.
+
+use attn_api::DType::{BF16, F16, F32};
+use attn_api::fusion::{Activation, FusedPlan};
+use attn_conformance::FusedCase;
+
+use super::{open, open_as, open_with, shared};
+use crate::WgpuBackend;
+
+fn check_all(backend: &WgpuBackend, cases: impl IntoIterator<Item = FusedCase>) {
+    for case in cases {
+        case.check(&shared(backend)).unwrap_or_else(|error| panic!("{error}"));
+    }
+}
+
+#[test]
+fn the_sample_passes() {
+    let Some(backend) = open() else { return };
+    check_all(&backend, FusedCase::sample());
+}
+
+#[test]
+fn products_take_either_order_of_either_factor() {
+    let Some(backend) = open() else { return };
+    let product = |shape, order| FusedCase::product(F16, shape, order, 2, Some(Activation::Gelu));
+    for order in [[true, false], [false, true]] {
+        check_all(&backend, [product([2, 40, 72, 24], order), product([3, 33, 17, 5], order)]);
+    }
+}
+
+#[test]
+fn the_large_register_tile_is_right() {
+    let Some(backend) = open_as(|device| {
+        (device.kind, device.matrices) = (wgpu::DeviceType::IntegratedGpu, Vec::new());
+    }) else {
+        return;
+    };
+    check_all(&backend, [FusedCase::product(BF16, [2, 136, 140, 24], [true, false], 0, None)]);
+}
+
+/// The device has no features, and WebGPU's default limits but for two that are smaller still.
+#[test]
+fn jobs_may_outgrow_a_binding_and_a_grid() {
+    let Some(backend) = open_with(|device| {
+        *device = Default::default();
+        device.required_limits.max_storage_buffer_binding_size = 16 << 10;
+        device.required_limits.max_compute_workgroups_per_dimension = 8;
+    }) else {
+        return;
+    };
+    check_all(
+        &backend,
+        [
+            FusedCase::rope(F32, [2, 40, 3, 32], false),
+            FusedCase::gate(F32, [100, 96], true),
+            FusedCase::softmax(F32, [300, 40]),
+            FusedCase::softmax(F32, [2, 20_000]),
+            FusedCase::pool(F32, [2, 300, 40]),
+            FusedCase::embedding(F32, [50, 64], 900),
+            FusedCase::product(F32, [1, 40, 100, 300], [true, false], 1, None),
+            FusedCase::product(F32, [20, 4, 4, 4], [true, false], 1, None),
+        ],
+    );
+}
+
+#[test]
+fn a_table_that_each_point_may_read_anywhere_must_fit_a_binding() {
+    let Some(backend) = open_as(|device| device.limits.max_storage_buffer_binding_size = 4096)
+    else {
+        return;
+    };
+    let job = FusedCase::medley(F32, [2, 8], 0).job().unwrap();
+    let refusal = FusedPlan::new(&shared(&backend), &job).unwrap_err();
+    assert!(matches!(refusal, attn_api::Error::LimitExceeded { .. }), "{refusal}");
+}
