@@ -6,6 +6,7 @@ use std::time::Duration;
 use attn_api::backend::{
     AppendProblem, BackwardProblem, CopyProblem, MergeProblem, Prepared, PreparedOperation, Problem,
 };
+use attn_api::fusion::FusionBackend;
 use attn_api::{
     AttentionBackend, Error, Feature, Features, Hints, Layout, Memory, Result, View, ViewMut,
 };
@@ -13,6 +14,7 @@ use cudarc::driver::CudaStream;
 
 use crate::device::Device;
 use crate::errors::DriverResult;
+use crate::fusion::LazyBlas;
 use crate::select::{self, Family};
 use crate::{CudaMemory, Graph, NAME, launch, timing};
 
@@ -20,8 +22,9 @@ use crate::{CudaMemory, Graph, NAME, launch, timing};
 ///
 /// It takes only memory that it allocated or [wrapped](Self::wrap) itself.
 pub struct CudaBackend {
-    device: Arc<Device>,
-    stream: Arc<CudaStream>,
+    pub(crate) device: Arc<Device>,
+    pub(crate) stream: Arc<CudaStream>,
+    pub(crate) blas: LazyBlas,
 }
 
 impl CudaBackend {
@@ -29,7 +32,7 @@ impl CudaBackend {
     pub fn new(ordinal: usize) -> Result<Self> {
         let device = Device::open(ordinal)?;
         let stream = device.context.new_stream().while_doing("creating a stream")?;
-        Ok(Self { device, stream })
+        Ok(Self { device, stream, blas: LazyBlas::default() })
     }
 
     /// Opens a device, to work on the caller's `CUstream`. This is cheap after the first time.
@@ -42,7 +45,7 @@ impl CudaBackend {
         let device = Device::open(ordinal)?;
         // SAFETY: the caller promises a live stream of this context.
         let stream = unsafe { device.context.wrap_borrowed_stream(stream.cast()) };
-        Ok(Self { device, stream })
+        Ok(Self { device, stream, blas: LazyBlas::default() })
     }
 
     /// Presents the caller's device memory to [`View::new`], with no copy. It is never freed here.
@@ -155,6 +158,10 @@ impl AttentionBackend for CudaBackend {
             .into_iter()
             .filter(|family| family.runs_on(self.device.target.architecture));
         here.map(Family::name).collect()
+    }
+
+    fn fusion(&self) -> Option<&dyn FusionBackend> {
+        Some(self)
     }
 
     fn reaches(&self, tensor: &View<'_>) -> bool {

@@ -1,9 +1,10 @@
 use attn_api::backend::{BackwardProblem, Problem};
+use attn_api::fusion::Job;
 use attn_api::{Choice, Hints, Result};
 
-use crate::codegen;
 use crate::compiler::Compiled;
 use crate::select::{self, Pass, Selection, Target};
+use crate::{codegen, fusion};
 
 /// The kernel that a problem gets on some kind of GPU, for reading. It needs NVRTC, but no GPU.
 #[derive(Clone, Debug)]
@@ -35,11 +36,21 @@ impl KernelCode {
         all.iter().map(of).collect()
     }
 
+    /// The kernels of a fused job. A product has none, since cuBLASLt computes it.
+    pub fn fused(job: &Job, compute_capability: u32) -> Result<Self> {
+        let choice = Choice::new("fused", "the job is elementwise or reduces rows");
+        Self::compile(choice, fusion::source(job)?, compute_capability)
+    }
+
     fn of(selection: &Selection, pass: Pass<'_>, compute_capability: u32) -> Result<Self> {
         let source = codegen::source(&selection.variant, pass);
+        Self::compile(selection.choice(), source, compute_capability)
+    }
+
+    fn compile(choice: Choice, source: String, compute_capability: u32) -> Result<Self> {
         let compiled = Compiled::new(&source, compute_capability)?;
         let (ptx, cubin, log) = (compiled.ptx()?, compiled.cubin()?, compiled.log()?);
-        Ok(Self { choice: selection.choice(), source, ptx, cubin, log })
+        Ok(Self { choice, source, ptx, cubin, log })
     }
 
     /// The family and tile. Splits depend on the device, and are not chosen here.

@@ -14,6 +14,7 @@ mod compiler;
 mod device;
 mod disk_cache;
 mod errors;
+mod fusion;
 mod graph;
 mod kernel_code;
 mod launch;

@@ -1,4 +1,4 @@
-//! Looks for the driver and NVRTC before cudarc does, because cudarc panics on a missing one.
+//! Looks for the driver and the libraries before cudarc does, because cudarc panics on a missing one.
 
 use std::sync::OnceLock;
 
@@ -27,12 +27,29 @@ pub(crate) fn require_nvrtc() -> Result<()> {
         Some(nvrtc) if !exports(nvrtc, "nvrtcGetLTOIR") => "is older than CUDA 12",
         Some(_) => return Ok(()),
     };
-    // cudarc looks only for the major version that it was built for, and older ones.
-    let package = if cudarc::driver::sys::CUDA_VERSION < 13_000 { "-cu12" } else { "" };
+    let advice = how_to_install("nvidia-cuda-nvrtc");
+    Err(unavailable(format!("the NVRTC library (libnvrtc) {problem}; {advice}")))
+}
+
+pub(crate) fn require_cublaslt() -> Result<()> {
+    static CUBLASLT: OnceLock<Option<Library>> = OnceLock::new();
+    let library = CUBLASLT.get_or_init(|| open(&["cublasLt"]));
+    if library.as_ref().is_some_and(|library| exports(library, "cublasLtMatmulAlgoGetHeuristic")) {
+        return Ok(());
+    }
     Err(unavailable(format!(
-        "the NVRTC library (libnvrtc) {problem}; install the CUDA toolkit, or run `pip install \
-         nvidia-cuda-nvrtc{package}` and add its `lib` folder to LD_LIBRARY_PATH"
+        "matrix products need the cuBLASLt library (libcublasLt), which was not found; {}",
+        how_to_install("nvidia-cublas")
     )))
+}
+
+fn how_to_install(package: &str) -> String {
+    // cudarc looks only for the major version that it was built for, and older ones.
+    let suffix = if cudarc::driver::sys::CUDA_VERSION < 13_000 { "-cu12" } else { "" };
+    format!(
+        "install the CUDA toolkit, or run `pip install {package}{suffix}` and add its `lib` folder \
+         to LD_LIBRARY_PATH"
+    )
 }
 
 /// Opens the same file that cudarc will.

@@ -1,6 +1,7 @@
 //! Compiles a pairwise sample of the kernel variants. It needs NVRTC, but no GPU.
 
 use std::collections::HashSet;
+use std::fmt::Debug;
 use std::io::Write;
 
 use attn_api::backend::{BackwardProblem, Problem};
@@ -8,6 +9,7 @@ use attn_api::expr::Table;
 use attn_api::{
     Attention, Capacity, DType, Error, Gradients, Hints, Layout, PageTables, Tensors, View, ViewMut,
 };
+use attn_conformance::FusedCase;
 use attn_cuda::KernelCode;
 use attn_sparse::masks::Documents;
 
@@ -130,16 +132,20 @@ impl Sample {
 
     /// `None` where NVRTC is missing and not required.
     fn compile(&self, hints: &Hints) -> Option<Vec<KernelCode>> {
-        match self.code(hints) {
-            Err(error @ Error::Unavailable { .. })
-                if std::env::var_os("ATTN_REQUIRE_NVRTC").is_none() =>
-            {
-                // Written directly, since the harness hides what a passing test prints.
-                writeln!(std::io::stderr().lock(), "SKIPPED: {error}").unwrap();
-                None
-            }
-            compiled => Some(compiled.unwrap_or_else(|error| panic!("{self:?}: {error}"))),
+        unless_skipped(self, self.code(hints))
+    }
+}
+
+fn unless_skipped<T>(sample: impl Debug, code: attn_api::Result<T>) -> Option<T> {
+    match code {
+        Err(error @ Error::Unavailable { .. })
+            if std::env::var_os("ATTN_REQUIRE_NVRTC").is_none() =>
+        {
+            // Written directly, since the harness hides what a passing test prints.
+            writeln!(std::io::stderr().lock(), "SKIPPED: {error}").unwrap();
+            None
         }
+        compiled => Some(compiled.unwrap_or_else(|error| panic!("{sample:?}: {error}"))),
     }
 }
 
@@ -265,5 +271,21 @@ fn impossible_requests_are_refused_before_compiling() {
         (refusal(plain, Hints::new().with_shared_memory(100)), "100 bytes of shared memory"),
     ] {
         assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn fused_kernels_compile_cleanly_and_move_whole_vectors() {
+    for (case, architecture) in [
+        (FusedCase::medley(DType::BF16, [2, 8], 0), 75),
+        (FusedCase::rope(DType::F16, [1, 2, 2, 32], true), 86),
+        (FusedCase::norm(DType::BF16, [2, 384], true, true), 90),
+        (FusedCase::norm(DType::F32, [2, 1 << 20], false, false), 120),
+    ] {
+        let code = KernelCode::fused(&case.job().unwrap(), architecture);
+        let Some(code) = unless_skipped(case.name(), code) else { return };
+        let is_clean = !code.log().contains("warning") && !code.ptx().contains(".local");
+        assert!(is_clean, "{}: {}", case.name(), code.log());
+        assert!(code.ptx().contains("ld.global.nc.v4"), "{}", case.name());
     }
 }

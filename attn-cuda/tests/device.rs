@@ -4,11 +4,12 @@
 use std::io::Write;
 use std::sync::Arc;
 
+use attn_api::fusion::Activation;
 use attn_api::{
     Append, AppendTensors, Attention, AttentionBackend, Capacity, DType, Error, Hints, PageTables,
     Pairing, Pool, Rope, Tensor, Tensors, View,
 };
-use attn_conformance::{Case, HostTensor, Suite};
+use attn_conformance::{Case, FusedCase, HostTensor, Suite};
 use attn_cuda::CudaBackend;
 use attn_sparse::masks;
 
@@ -282,4 +283,26 @@ fn gradients_are_right_past_the_runs_that_a_refined_list_holds() {
     let case = Case::random([1, 1, 1, 3, KEYS, 8], DType::F16, 3).unwrap().mask_tensor(keep);
     let case = case.random_d_out(4).unwrap();
     case.judge(&case.run(&backend).unwrap()).unwrap();
+}
+
+#[test]
+fn fused_jobs_are_right() {
+    let Some(backend) = open() else { return };
+    let mut cases = FusedCase::sample();
+    for dtype in [DType::F32, DType::F16, DType::BF16] {
+        cases.push(FusedCase::product(dtype, [2, 136, 200, 72], [true, false], 2, None));
+        // At such sizes the library rounds before it adds a bias, as an unfused graph does.
+        let addends = if dtype == DType::F32 { 2 } else { 0 };
+        cases.push(FusedCase::product(dtype, [3, 33, 17, 5], [false, true], addends, None));
+        // Whichever activations the library is trusted with must mean what the program says.
+        for activation in [Activation::Relu, Activation::GeluTanh] {
+            let case = FusedCase::product(dtype, [1, 64, 96, 48], [true; 2], 1, Some(activation));
+            if backend.fusion().unwrap().fuses_epilogue(&case.job().unwrap()) {
+                cases.push(case.with_nans());
+            }
+        }
+    }
+    for case in cases {
+        case.check(&backend).unwrap_or_else(|error| panic!("{error}"));
+    }
 }

@@ -65,7 +65,8 @@ fn absent(name: &str, (ty, value): (&str, &str)) -> String {
     )
 }
 
-struct Cuda<'a> {
+#[derive(Default)]
+pub(crate) struct Cuda<'a> {
     tensors: &'a [Operand],
     first_table: usize,
     first_parameter: usize,

@@ -1,6 +1,6 @@
 //! Joins the kernel files, a few constants and the generated expressions into one source.
 
-mod expression;
+pub(crate) mod expression;
 mod wgmma;
 
 use std::fmt::Write;
@@ -269,7 +269,7 @@ fn constants(variant: &Variant) -> String {
     text
 }
 
-fn element_type(dtype: DType) -> &'static str {
+pub(crate) fn element_type(dtype: DType) -> &'static str {
     match dtype {
         DType::F32 => "float",
         DType::F16 => "f16",

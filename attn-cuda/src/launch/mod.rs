@@ -6,7 +6,7 @@ mod block_mask;
 pub(crate) mod cache;
 pub(crate) mod forward;
 mod part;
-mod queue;
+pub(crate) mod queue;
 mod splitting;
 mod tensor_maps;
 mod work;

@@ -24,7 +24,7 @@ pub(super) struct Step {
 
 /// Lays out what every run of a plan shares in one buffer, each part aligned to 16 bytes.
 #[derive(Default)]
-pub(super) struct Upload {
+pub(crate) struct Upload {
     /// Bytes and their offsets. Between them is room for later updates, which is not copied.
     pieces: Vec<(usize, Vec<u8>)>,
     len: usize,
@@ -77,7 +77,7 @@ impl Upload {
     }
 
     /// Copies it to the device.
-    pub(super) fn into_queue(self, stream: &Arc<CudaStream>) -> Result<Queue> {
+    pub(crate) fn into_queue(self, stream: &Arc<CudaStream>) -> Result<Queue> {
         let upload = (self.len > 0).then(|| CudaMemory::unset(stream, self.len)).transpose()?;
         let queue =
             Queue { stream: stream.clone(), upload, tables: Vec::new(), updatable_bytes: self.len };
@@ -85,12 +85,12 @@ impl Upload {
     }
 }
 
-pub(super) fn argument<T: ?Sized>(value: &T) -> *mut c_void {
+pub(crate) fn argument<T: ?Sized>(value: &T) -> *mut c_void {
     ptr::from_ref(value).cast_mut().cast()
 }
 
 /// A plan's stream, and its data on the device.
-pub(super) struct Queue {
+pub(crate) struct Queue {
     stream: Arc<CudaStream>,
     upload: Option<CudaMemory>,
     tables: Vec<u64>,
@@ -121,7 +121,7 @@ impl Queue {
         }
     }
 
-    pub(super) fn address(&self, tensor: &'static str, view: &View<'_>) -> Result<u64> {
+    pub(crate) fn address(&self, tensor: &'static str, view: &View<'_>) -> Result<u64> {
         CudaMemory::address_of(view, &self.stream)
             .ok_or_else(|| Error::WrongDevice { tensor, backend: NAME.into() })
     }
@@ -140,7 +140,7 @@ impl Queue {
     }
 
     /// Makes the device current for this thread, and gives the workspace's address.
-    pub(super) fn begin(&self, workspace: Option<ViewMut<'_>>) -> Result<u64> {
+    pub(crate) fn begin(&self, workspace: Option<ViewMut<'_>>) -> Result<u64> {
         self.stream.context().bind_to_thread().while_doing("selecting the device")?;
         self.upload.iter().for_each(CudaMemory::note_use);
         workspace.map_or(Ok(0), |workspace| self.address("workspace", &workspace.as_view()))
@@ -160,14 +160,14 @@ impl Queue {
     }
 
     /// Zeroes part of the workspace.
-    pub(super) fn clear(&self, address: u64, bytes: usize) -> Result<()> {
+    pub(crate) fn clear(&self, address: u64, bytes: usize) -> Result<()> {
         // SAFETY: attn-api has checked that the workspace is as large as the plan laid it out.
         unsafe { result::memset_d8_async(address, 0, bytes, graph::destination(&self.stream)) }
             .while_doing("clearing sums")
     }
 
     /// Launches a kernel of this plan, unless it has no blocks.
-    pub(super) fn launch<const N: usize>(
+    pub(crate) fn launch<const N: usize>(
         &self,
         function: &CudaFunction,
         blocks: [u32; 3],
