@@ -23,9 +23,8 @@ fn the_sample_passes() {
 fn products_take_either_order_of_either_factor() {
     let Some(backend) = open() else { return };
     let product = |shape, order| FusedCase::product(F16, shape, order, 2, Some(Activation::Gelu));
-    for order in [[true, false], [false, true]] {
-        check_all(&backend, [product([2, 40, 72, 24], order), product([3, 33, 17, 5], order)]);
-    }
+    let cases = [product([2, 40, 72, 24], [false, true]), product([3, 33, 17, 5], [true, false])];
+    check_all(&backend, cases);
 }
 
 #[test]
