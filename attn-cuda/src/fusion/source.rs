@@ -23,7 +23,10 @@ const HEADERS: &str = concat!(
 pub(super) fn forms(job: &Job) -> Vec<Form<'_>> {
     // A block holds too few bytes of 16-bit floats to cover its waits, so those rows are reread.
     let can_wait = job.input_types().iter().all(|dtype| dtype.size() != 2);
-    Form::all(job, Blocks { threads: &THREADS, most_held: usize::MAX, can_wait })
+    Form::all(
+        job,
+        Blocks { threads: &THREADS, most_held: usize::MAX, can_wait, reduces_ragged: true },
+    )
 }
 
 pub(super) fn kernel_name(form: usize) -> String {

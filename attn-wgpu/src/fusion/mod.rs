@@ -36,8 +36,12 @@ impl<'a> Kernel<'a> {
             if device.is_software() { (&[64][..], 2) } else { (&[256, 512, 1024][..], usize::MAX) };
         let mut threads: Vec<_> = sizes.iter().map(|&n| n.min(1 << most.ilog2())).collect();
         threads.dedup();
-        let forms =
-            Form::all(job, Blocks { threads: &threads, most_held, can_wait: false }).into_iter();
+        // On an H100, a ragged softmax ran at a quarter of the speed of one that takes single points.
+        let forms = Form::all(
+            job,
+            Blocks { threads: &threads, most_held, can_wait: false, reduces_ragged: false },
+        )
+        .into_iter();
         forms.flat_map(|form| Self::of(device, job, &form, false)).collect()
     }
 

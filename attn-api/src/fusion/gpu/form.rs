@@ -55,6 +55,8 @@ pub struct Blocks<'a> {
     /// Whether the busy blocks of a [`Room`](super::Room) can be made to run at once, and so wait
     /// for each other.
     pub can_wait: bool,
+    /// Whether reductions gain from chunks that hang over the ends of their rows.
+    pub reduces_ragged: bool,
 }
 
 impl Port {
@@ -165,9 +167,10 @@ impl<'a> Form<'a> {
         let widest = new(8, true);
         let sizes = widest.ports().filter(|port| port.words.is_some() && port.dtype.size() > 1);
         let width = sizes.map(|port| 16 / port.dtype.size()).max().unwrap_or(1);
+        let may_be_ragged = job.column_axes == 1 && (blocks.reduces_ragged || !widest.reduces());
         let steady = match job.steady_vector_width().min(width) {
             // A thread cannot keep up with memory if it moves two bytes at a time.
-            1 if width == 8 && job.column_axes == 1 => Self::new(job, width, false, true, blocks),
+            1 if width == 8 && may_be_ragged => Self::new(job, width, false, true, blocks),
             width => new(width, false),
         };
         let wide = new(width, true);
@@ -182,7 +185,12 @@ impl<'a> Form<'a> {
 
     /// A kernel for jobs that must be cut finer than this one's chunks or rows.
     pub fn finest(&self) -> Self {
-        let blocks = Blocks { threads: &self.threads[..1], most_held: self.held, can_wait: false };
+        let blocks = Blocks {
+            threads: &self.threads[..1],
+            most_held: self.held,
+            can_wait: false,
+            reduces_ragged: false,
+        };
         let mut form = Self::new(self.job, 1, false, false, blocks);
         form.streams = form.reduces();
         form
