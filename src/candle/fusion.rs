@@ -18,7 +18,8 @@ impl Engine {
     /// An engine whose graphs take candle tensors on this device, by [`Compiled::forward`].
     pub fn for_device(device: &Device) -> Result<Self> {
         let lender = Lender::new(device)?;
-        if !device.is_cpu() {
+        #[cfg(feature = "candle-cuda")]
+        if device.is_cuda() {
             // The engine hands its backend out, so nothing bounds how long the stream is needed.
             std::mem::forget(device.clone());
         }
