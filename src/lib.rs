@@ -64,6 +64,6 @@ pub use attn_api::*;
 pub use attn_cpu as cpu;
 #[cfg(feature = "cuda")]
 pub use attn_cuda as cuda;
-pub use attn_sparse::{Pattern, Picture, masks, schedule, scores};
+pub use attn_sparse::{Pattern, Picture, approximate, heads, masks, schedule, scores};
 #[cfg(feature = "wgpu")]
 pub use attn_wgpu as wgpu;

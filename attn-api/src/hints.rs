@@ -213,6 +213,7 @@ pub struct Choice {
     family: &'static str,
     reason: String,
     tile: Option<(usize, usize)>,
+    costs: crate::TileCosts,
     splits: usize,
     shared_memory: usize,
     is_deterministic: bool,
@@ -228,6 +229,7 @@ impl Choice {
             family,
             reason,
             tile: None,
+            costs: crate::TileCosts::default(),
             splits: 1,
             shared_memory: 0,
             is_deterministic: false,
@@ -240,6 +242,17 @@ impl Choice {
     pub fn with_tile(mut self, rows: usize, keys: usize) -> Self {
         self.tile = Some((rows, keys));
         self
+    }
+
+    /// Records what the kernel spends beside its products.
+    pub fn with_costs(mut self, costs: crate::TileCosts) -> Self {
+        self.costs = costs;
+        self
+    }
+
+    /// What the kernel spends beside its products.
+    pub fn costs(&self) -> crate::TileCosts {
+        self.costs
     }
 
     /// Records the most parts that any row's keys are cut into.

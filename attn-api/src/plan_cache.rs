@@ -8,14 +8,15 @@ use crate::{Attention, AttentionBackend, Gradients, Hints, Plan, Result, Tensors
 /// The most recently used plans, so that layers which repeat a problem plan it once.
 #[derive(Debug)]
 pub struct PlanCache {
-    newest_first: VecDeque<(Hints, Plan)>,
+    newest_first: VecDeque<(Hints, Plan, u64)>,
+    plans_made: u64,
     capacity: NonZeroUsize,
 }
 
 impl PlanCache {
     /// A cache of at most `capacity` plans.
     pub const fn new(capacity: NonZeroUsize) -> Self {
-        Self { newest_first: VecDeque::new(), capacity }
+        Self { newest_first: VecDeque::new(), plans_made: 0, capacity }
     }
 
     /// [`Attention::run`], with a cached plan where one fits.
@@ -50,6 +51,11 @@ impl PlanCache {
         self.launch(backend, Call::backward(attention, gradients)?, hints)
     }
 
+    /// The plan that was last run, with the number of plans that the cache had made before it.
+    pub fn last_used(&self) -> Option<(u64, &Plan)> {
+        self.newest_first.front().map(|(_, plan, serial)| (*serial, plan))
+    }
+
     fn launch(
         &mut self,
         backend: &Arc<dyn AttentionBackend>,
@@ -59,11 +65,16 @@ impl PlanCache {
         let plans = &mut self.newest_first;
         match plans
             .iter()
-            .position(|(planned, plan)| planned == hints && plan.serves(backend, &call))
+            .position(|(planned, plan, _)| planned == hints && plan.serves(backend, &call))
         {
             Some(found) => plans.make_contiguous()[..=found].rotate_right(1),
             None => {
-                plans.push_front((hints.clone(), Plan::new(backend, &call, hints)?));
+                plans.push_front((
+                    hints.clone(),
+                    Plan::new(backend, &call, hints)?,
+                    self.plans_made,
+                ));
+                self.plans_made += 1;
                 plans.truncate(self.capacity.get());
             }
         }

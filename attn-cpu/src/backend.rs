@@ -122,8 +122,13 @@ impl AttentionBackend for CpuBackend {
             Feature::Append,
             Feature::CopyPages,
             Feature::Merge,
+            Feature::BlockSelection,
         ];
         Features::new(list, MAX_HEAD_SIZE)
+    }
+
+    fn select_blocks(&self, call: attn_api::backend::selection::SelectionCall<'_>) -> Result<()> {
+        crate::select::select_blocks(call)
     }
 
     #[cfg(feature = "fusion")]
@@ -140,7 +145,11 @@ impl AttentionBackend for CpuBackend {
         let plan = Plan::new(problem, hints)?;
         let tiling = plan.schedule.tiling();
         let splits = hints.splits().unwrap_or_else(|| plan.schedule.most_parts());
-        let choice = choice.with_tile(tiling.rows(), tiling.keys()).with_splits(splits);
+        // Fitted to `benches/sparsity.rs` with AVX2, where a panel of 24 rows trims its own keys.
+        let mask_percent = if plan.rows <= crate::kernel::FEW_ROWS { 15 } else { 45 };
+        let costs = attn_api::TileCosts::new(100, mask_percent, 64, 10).with_grain(24, 8);
+        let choice =
+            choice.with_tile(tiling.rows(), tiling.keys()).with_splits(splits).with_costs(costs);
         let choice =
             if hints.is_batch_invariant() { choice.with_batch_invariance() } else { choice };
         let bytes = plan.workspace_bytes;

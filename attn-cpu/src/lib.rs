@@ -30,6 +30,7 @@ mod kernel;
 mod operations;
 mod plan;
 mod scratch;
+mod select;
 mod simd;
 mod tensor;
 mod threads;

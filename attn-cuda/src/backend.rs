@@ -105,6 +105,7 @@ pub(crate) fn features() -> Features {
         Lse,
         Dropout,
         Backward,
+        BlockSelection,
         Paged,
         QuantisedKeys,
         InactiveHeads,
@@ -139,6 +140,10 @@ impl AttentionBackend for CudaBackend {
     fn plan_backward(&self, problem: &BackwardProblem, hints: &Hints) -> Result<Prepared> {
         let selections = select::select_backward(problem, hints, self.device.target)?;
         launch::backward::prepare(&self.device, &self.stream, problem, hints, &selections)
+    }
+
+    fn select_blocks(&self, call: attn_api::backend::selection::SelectionCall<'_>) -> Result<()> {
+        launch::approximate::select_blocks(&self.device, &self.stream, call)
     }
 
     fn plan_append(&self, problem: &AppendProblem) -> Result<PreparedOperation<AppendProblem>> {

@@ -1,13 +1,17 @@
 //! Masks, score changes, tile classification and work scheduling for attn-kit.
 //!
 //! Users take ready-made [`masks`] and [`scores`], and look at a mask through its [`Pattern`].
+//! [`heads`] and [`approximate`] trade accuracy for speed.
 //! Backends take a [`Schedule`](schedule::Schedule), which cuts a problem into work items that hold
 //! only the tiles its mask does not hide.
 
+pub mod approximate;
 mod classify;
+pub mod heads;
 pub mod masks;
 mod pattern;
 mod picture;
+mod random;
 pub mod schedule;
 pub mod scores;
 

@@ -169,7 +169,7 @@ impl AttentionBackend for WgpuBackend {
         use Feature::*;
         let types = [F32, F16, BF16, F8E4M3];
         let batches = [GroupedHeads, SequenceLengths, Ragged];
-        let options = [Band, MaskExpression, ScoreExpression, Sinks, Lse];
+        let options = [Band, MaskExpression, ScoreExpression, Sinks, Lse, BlockSelection];
         let training = [Dropout, Backward];
         let serving = [Paged, QuantisedKeys, InactiveHeads, Append, CopyPages, Merge];
         Features::new([&types[..], &batches, &options, &training, &serving].concat(), MAX_HEAD_SIZE)
@@ -203,6 +203,10 @@ impl AttentionBackend for WgpuBackend {
 
     fn fusion(&self) -> Option<&dyn FusionBackend> {
         Some(self)
+    }
+
+    fn select_blocks(&self, call: attn_api::backend::selection::SelectionCall<'_>) -> Result<()> {
+        crate::approximate::select_blocks(&self.context, call)
     }
 
     fn reaches(&self, tensor: &View<'_>) -> bool {

@@ -31,6 +31,7 @@ pub(crate) struct Context {
     pub(crate) queue: wgpu::Queue,
     pub(crate) capabilities: Capabilities,
     pub(crate) pipelines: Pipelines,
+    pub(crate) selection: crate::approximate::Kernels,
     loss: Arc<OnceLock<String>>,
     late_verdicts: Mutex<Vec<Verdict>>,
 }
@@ -51,6 +52,7 @@ impl Context {
             queue,
             capabilities,
             pipelines: Pipelines::default(),
+            selection: Default::default(),
             loss: Arc::default(),
             late_verdicts: Mutex::default(),
         }

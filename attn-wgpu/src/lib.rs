@@ -22,6 +22,7 @@
 //! # }
 //! ```
 
+mod approximate;
 mod backend;
 mod capabilities;
 mod commands;

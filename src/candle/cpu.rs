@@ -23,6 +23,7 @@ pub(super) fn fill(
             match storage {
                 CpuStorage::F16(values) => values.set_len(layout.len()),
                 CpuStorage::BF16(values) => values.set_len(layout.len()),
+                CpuStorage::U8(values) => values.set_len(layout.len()),
                 CpuStorage::F32(values) => values.set_len(layout.len()),
                 _ => unreachable!("`empty` makes no other type"),
             }
@@ -35,6 +36,7 @@ fn empty(dtype: DType) -> CpuStorage {
     match dtype {
         DType::F16 => CpuStorage::F16(Vec::new()),
         DType::BF16 => CpuStorage::BF16(Vec::new()),
+        DType::Bool => CpuStorage::U8(Vec::new()),
         _ => CpuStorage::F32(Vec::new()),
     }
 }
@@ -43,6 +45,7 @@ fn reserve(storage: &mut CpuStorage, layout: Layout) -> Result<ViewMut<'_>> {
     match storage {
         CpuStorage::F16(values) => host::reserve(values, layout),
         CpuStorage::BF16(values) => host::reserve(values, layout),
+        CpuStorage::U8(values) => host::reserve(values, layout),
         CpuStorage::F32(values) => host::reserve(values, layout),
         _ => unreachable!("`empty` makes no other type"),
     }

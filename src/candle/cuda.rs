@@ -135,6 +135,7 @@ fn allocate(stream: &Arc<CudaStream>, layout: Layout) -> Result<CudaStorageSlice
         match layout.dtype() {
             DType::F16 => stream.alloc(layout.len()).map(CudaStorageSlice::F16),
             DType::BF16 => stream.alloc(layout.len()).map(CudaStorageSlice::BF16),
+            DType::Bool => stream.alloc(layout.len()).map(CudaStorageSlice::U8),
             _ => stream.alloc(layout.len()).map(CudaStorageSlice::F32),
         }
     };
@@ -189,6 +190,7 @@ impl<'a> Lent<'a> {
         layout: Layout,
     ) -> Self {
         let (pointer, guard) = match slice {
+            CudaStorageSlice::U8(slice) => slice.device_ptr_mut(stream),
             CudaStorageSlice::F32(slice) => slice.device_ptr_mut(stream),
             CudaStorageSlice::F16(slice) => slice.device_ptr_mut(stream),
             CudaStorageSlice::BF16(slice) => slice.device_ptr_mut(stream),

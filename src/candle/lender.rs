@@ -65,7 +65,7 @@ impl Lender {
     }
 
     /// Calls `run` with a view of each input, which is on this device, and with new memory for each
-    /// of `layouts`: f32, f16 or bf16 with no gaps. That memory is not zeroed, so `run` passes it to
+    /// of `layouts`: f32, f16, bf16 or bool with no gaps. That memory is not zeroed, so `run` passes it to
     /// a kernel, which on success has written all of it.
     pub(super) fn fill(
         &self,

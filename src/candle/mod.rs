@@ -26,6 +26,7 @@ mod handover;
 mod layouts;
 mod lender;
 mod merge;
+mod selector;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 
@@ -41,6 +42,7 @@ pub use gradient::set_deterministic;
 use layouts::{Input, Outputs};
 use lender::Lender;
 pub use merge::merge;
+pub use selector::Selector;
 #[cfg(feature = "wgpu")]
 pub use wgpu::ForwardCopied;
 

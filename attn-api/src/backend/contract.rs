@@ -64,6 +64,12 @@ pub trait AttentionBackend: Send + Sync {
         None
     }
 
+    /// Runs or enqueues the steps of a [selection](super::selection), and may compile their kernels
+    /// the first time. Only a backend that lists [`Feature::BlockSelection`] needs it.
+    fn select_blocks(&self, _call: super::selection::SelectionCall<'_>) -> Result<()> {
+        Err(Error::lacking(self.name(), Feature::BlockSelection))
+    }
+
     /// The kernel families that [`Hints::with_family`] can force on this device.
     fn families(&self) -> Vec<&'static str> {
         Vec::new()

@@ -51,6 +51,8 @@ pub enum Feature {
     CopyPages,
     /// [`merge`](crate::merge).
     Merge,
+    /// Choosing blocks by their contents: [`selection`](super::selection).
+    BlockSelection,
 }
 
 impl Feature {
@@ -88,6 +90,7 @@ impl fmt::Display for Feature {
             Self::InactiveHeads => "inactive heads",
             Self::Append => "appending to a pool",
             Self::CopyPages => "copying pages",
+            Self::BlockSelection => "block selection",
             Self::Merge => "merging partial results",
         })
     }

@@ -22,6 +22,7 @@ mod lower;
 pub(crate) mod operation;
 pub(crate) mod prefixes;
 mod problem;
+pub mod selection;
 mod sequences;
 pub(crate) mod validate;
 

@@ -21,6 +21,7 @@ mod paging;
 mod prefixes;
 mod probes;
 mod recipe;
+mod selection;
 mod sequences;
 mod visibility;
 
@@ -192,6 +193,7 @@ pub(crate) fn all() -> Vec<Check> {
         expressions::add,
         library::add,
         block_masks::add,
+        selection::add,
         backward::add,
         dropout::add,
         paging::add,

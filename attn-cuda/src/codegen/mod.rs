@@ -98,6 +98,10 @@ impl Variant {
         Pass::Backward(problem, self.gives.unwrap_or(Gives::Dq))
     }
 
+    pub(crate) fn has_mask(&self) -> bool {
+        self.mask.is_some()
+    }
+
     pub(crate) fn refines_lists(&self) -> bool {
         self.mask.iter().flatten().any(|node| matches!(node.op(), Op::Load { .. }))
     }

@@ -77,7 +77,8 @@ fn choice(parts: &[Part]) -> Choice {
         let (reason, family) = (longest.reason(), shorter.family());
         let reason = format!("{reason}; shorter sequences take {family} with {short_rows} rows");
         let shared_bytes = longest.shared_memory().max(shorter.shared_memory());
-        Choice::new(longest.family(), reason).with_tile(rows, keys).with_shared_memory(shared_bytes)
+        let choice = Choice::new(longest.family(), reason).with_costs(longest.costs());
+        choice.with_tile(rows, keys).with_shared_memory(shared_bytes)
     })
 }
 

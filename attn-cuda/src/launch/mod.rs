@@ -1,5 +1,6 @@
 //! Plans a selected kernel on a device, and puts its runs on a stream.
 
+pub(crate) mod approximate;
 mod arguments;
 pub(crate) mod backward;
 mod block_mask;

@@ -9,6 +9,7 @@ use attn_api::{Coverage, Error, Region, Result, SparseMask};
 
 use super::per::{Numbers, Per};
 use super::{coverage, joined};
+use crate::random::{SplitMix, scramble};
 use crate::{check_limit, invalid};
 
 /// Keeps chosen blocks of scores, for sequences of exactly the lengths that it was built for.
@@ -243,20 +244,11 @@ impl BlockRow<'_> {
     fn keep_random(&mut self, count: usize, seed: u64) {
         let kept: usize = self.words.iter().map(|word| word.count_ones() as usize).sum();
         let mut wanted = count.min(self.blocks - kept);
-        let mut state = scramble(scramble(seed) ^ self.index as u64);
+        let mut random = SplitMix(scramble(scramble(seed) ^ self.index as u64));
         while wanted > 0 {
-            state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
-            let block = (scramble(state) % self.blocks as u64) as usize;
+            let block = random.below(self.blocks);
             wanted -= usize::from(self.words[block / 32] >> (block % 32) & 1 == 0);
             self.keep(block);
         }
     }
-}
-
-/// SplitMix64's output function. A model trained with a seed needs the same blocks for ever, which
-/// a library's sampling does not promise.
-fn scramble(bits: u64) -> u64 {
-    let bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    bits ^ (bits >> 31)
 }

@@ -21,6 +21,8 @@ fn kept_tile(item: Item, listed: Tile) -> Tile {
             tile.is_masked |= !keeps_all;
             break;
         }
+        // The earlier tiles of the same block are dropped with it.
+        tile.start -= min(tile.start - tile.run_start, tile.start % BLOCK_KEYS) / STREAMED * STREAMED;
         tile = listed_tile_before(item, tile);
     }
     return tile;

@@ -8,7 +8,7 @@ mod work;
 use attn_api::backend::{Problem, Sequence};
 use attn_api::ir::{Coord, Op};
 use attn_api::limits::MAX_SPLITS;
-use attn_api::{Choice, Error, Hints, Result};
+use attn_api::{Choice, Error, Hints, Result, TileCosts};
 use attn_sparse::schedule::{KeySchedule, Schedule, Splitting, Tiling};
 
 use crate::context::saturate;
@@ -272,7 +272,13 @@ impl<'a> Planner<'a> {
     fn choice(&self, loops: &[(Shape, Pass)]) -> Choice {
         let (shape, pass) = &loops[0];
         let parts = loops.iter().map(|(_, pass)| pass.most_parts).max().unwrap_or(1);
+        // Fitted to `benches/sparsity.rs` on an H100.
+        let costs = match shape.main_loop {
+            Loop::Decode => TileCosts::new(100, 32, 0, 33),
+            _ => TileCosts::new(if self.problem.mask().is_some() { 105 } else { 100 }, 0, 300, 33),
+        };
         Choice::new(shape.family, shape.reason())
+            .with_costs(costs)
             .with_tile(pass.held, pass.streamed)
             .with_splits(self.hints.splits().unwrap_or(parts))
             .with_shared_memory(

@@ -12,7 +12,7 @@ use expressions::Expressions;
 pub(crate) use expressions::programs;
 pub(crate) use helpers::{APPEND_HEADS, MERGE_QUADS, TERMS_ROWS};
 pub(crate) use main_loops::{Reading, scales_first};
-use template::Settings;
+pub(crate) use template::Settings;
 
 /// The call and the table come before the tensors' bindings.
 pub(crate) const FIRST_TENSOR_BINDING: usize = 2;
