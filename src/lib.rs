@@ -25,6 +25,7 @@
 //! | `ndarray` | the `ndarray` module |
 //! | `candle` | the `candle` module, for CPU and Metal tensors |
 //! | `candle-cuda` | the same for CUDA tensors; candle needs the toolkit to build |
+//! | `profiles` | the `profile` module, which keeps head tables in JSON files |
 //! | `fusion` | the `fusion` module, which compiles graphs of plain operations |
 //! | `cli` | the `attn-kit` command |
 
@@ -57,6 +58,8 @@ mod manual {
 }
 #[cfg(feature = "ndarray")]
 pub mod ndarray;
+#[cfg(feature = "profiles")]
+pub mod profile;
 
 pub use attn_api::*;
 // Naming a backend's crate also links it, which is what puts it in the registry.

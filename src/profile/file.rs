@@ -1,0 +1,148 @@
+//! The JSON form of a profile.
+
+use std::fs;
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use attn_sparse::heads::HeadTable;
+use serde::{Deserialize, Serialize};
+
+use super::predictor::Class;
+use super::{Entry, Error, Predictor, Profile, Result};
+
+const FORMAT: &str = "attn-kit head profile";
+pub(super) const VERSION: u64 = 1;
+/// Far more than any profile takes, so that a model's weights given by mistake are not read whole.
+const MOST_BYTES: u64 = 64 << 20;
+
+/// What every version starts with.
+#[derive(Deserialize)]
+struct Header {
+    format: String,
+    version: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Stored {
+    format: String,
+    version: u64,
+    layers: usize,
+    heads: usize,
+    tables: Vec<StoredTable>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    predictor: Option<Vec<Class>>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StoredTable {
+    label: String,
+    #[serde(default)]
+    first_step: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    last_step: Option<usize>,
+    rows: Vec<String>,
+}
+
+impl Profile {
+    /// Reads the profile of a model with this many layers and query heads.
+    pub fn load(path: impl AsRef<Path>, layers: usize, heads: usize) -> Result<Self> {
+        let path = path.as_ref();
+        let malformed = |reason: String| Error::Malformed { path: path.into(), reason };
+        let mut bytes = Vec::new();
+        let read =
+            fs::File::open(path).and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes));
+        read.map_err(|cause| Error::Io { action: "read", path: path.into(), cause })?;
+        if bytes.len() as u64 > MOST_BYTES {
+            return Err(malformed(format!("it is past the limit of {MOST_BYTES} bytes")));
+        }
+        let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
+        if is_damaged {
+            return Err(malformed(format!("it is not {} text; save it as UTF-8", encoding.name())));
+        }
+
+        let header: Header =
+            serde_json::from_str(&text).map_err(|error| malformed(error.to_string()))?;
+        match header.version {
+            _ if header.format != FORMAT => {
+                return Err(malformed(format!(
+                    "its format is `{:.40}`, not `{FORMAT}`",
+                    header.format
+                )));
+            }
+            0 => return Err(malformed("there is no version 0".into())),
+            1..=VERSION => {}
+            version => return Err(Error::Newer { path: path.into(), version }),
+        }
+        let stored: Stored =
+            serde_json::from_str(&text).map_err(|error| malformed(error.to_string()))?;
+        let profile = stored.into_profile().map_err(malformed)?;
+        if profile.shape != [layers, heads] {
+            return Err(Error::OtherShape { found: profile.shape, wanted: [layers, heads] });
+        }
+        Ok(profile)
+    }
+
+    /// Writes the profile. The file is replaced whole, or not at all.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let table = |Entry { label, steps, table }: &Entry| StoredTable {
+            label: label.clone(),
+            first_step: steps.start,
+            last_step: (steps.end != usize::MAX).then(|| steps.end - 1),
+            rows: table.to_string().lines().map(Into::into).collect(),
+        };
+        let stored = Stored {
+            format: FORMAT.into(),
+            version: VERSION,
+            layers: self.shape[0],
+            heads: self.shape[1],
+            tables: self.entries.iter().map(table).collect(),
+            predictor: self.predictor.as_ref().map(Predictor::classes),
+        };
+        let path = path.as_ref();
+        replace(path, &stored).map_err(|cause| Error::Io {
+            action: "write",
+            path: path.into(),
+            cause,
+        })
+    }
+}
+
+impl Stored {
+    fn into_profile(self) -> Result<Profile, String> {
+        let mut profile =
+            Profile::new(self.layers, self.heads).map_err(|error| error.to_string())?;
+        for StoredTable { label, first_step, last_step, rows } in self.tables {
+            let add = |profile: Profile| {
+                let table: HeadTable = rows.join("\n").parse()?;
+                profile.with(&label, first_step..=last_step.unwrap_or(usize::MAX), table)
+            };
+            profile = add(profile).map_err(|error| format!("in the table `{label}`, {error}"))?;
+        }
+        let Some(classes) = self.predictor else { return Ok(profile) };
+        let predictor = Predictor::from_classes(classes);
+        predictor
+            .and_then(|predictor| profile.with_predictor(predictor))
+            .map_err(|error| error.to_string())
+    }
+}
+
+fn replace(path: &Path, stored: &Stored) -> io::Result<()> {
+    let text = serde_json::to_string_pretty(stored)? + "\n";
+    if text.len() as u64 > MOST_BYTES {
+        return Err(io::Error::other(format!("it would be past the limit of {MOST_BYTES} bytes")));
+    }
+    // Through a link to its target, and never over a device or a pipe.
+    let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let older = fs::metadata(&target).ok();
+    let Some(folder) = target.parent().filter(|_| older.as_ref().is_none_or(fs::Metadata::is_file))
+    else {
+        return Err(io::Error::other("it is not a regular file"));
+    };
+    let mut draft = tempfile::Builder::new().make_in(folder, |name| fs::File::create_new(name))?;
+    draft.write_all(text.as_bytes())?;
+    older.map_or(Ok(()), |older| draft.as_file().set_permissions(older.permissions()))?;
+    draft.as_file().sync_all()?;
+    Ok(draft.persist(target).map(drop)?)
+}
