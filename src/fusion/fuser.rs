@@ -13,7 +13,7 @@ use attn_api::{AttentionBackend, Layout, View};
 use super::Result;
 use super::attention::{self, AttentionCall};
 use super::cost::{Savings, flops};
-use super::dim::Dim;
+use super::dim::{Dim, Sizes};
 use super::explain::Refusal;
 use super::form::Form;
 use super::graph::Written;
@@ -181,7 +181,8 @@ impl Context<'_> {
         let Some(fusion) = self.backend.fusion().filter(|_| group.has_product()) else {
             return Ok(());
         };
-        let sizes = &self.written.typical;
+        // An axis of size 1 would vanish, and hide a broadcast that other sizes have.
+        let sizes = &Sizes(self.written.typical.0.map(|size| size.max(2)));
         let flat = |ids: &[Id]| -> attn_api::Result<Vec<_>> {
             let layout = |id: Id| {
                 Layout::new(self.nodes[id].stored_type(), &[sizes.of(self.nodes[id].len())])

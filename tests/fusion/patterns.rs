@@ -71,6 +71,18 @@ fn products_take_their_epilogues() -> Result<()> {
 }
 
 #[test]
+fn an_addend_for_each_batch_is_no_bias_where_the_typical_batch_is_one() -> Result<()> {
+    for engine in engines() {
+        let graph = Graph::new();
+        let batch = graph.dim("batch", 1)?;
+        let x = project(graph.input("x", DType::F32, (batch, 5, 8))?, 16)?;
+        let y = (x + graph.input("time", DType::F32, (batch, 1, 16))?)?;
+        checked(&engine, &graph, &[y], &[&[2]]);
+    }
+    Ok(())
+}
+
+#[test]
 fn long_rows_and_large_products_cross_their_tiles() -> Result<()> {
     for engine in engines() {
         let graph = Graph::new();
