@@ -41,6 +41,8 @@ mod manual {
     struct Attention;
     #[doc = include_str!("../docs/masks.md")]
     struct Masks;
+    #[doc = include_str!("../docs/sparsity.md")]
+    struct Sparsity;
     #[doc = include_str!("../docs/training.md")]
     struct Training;
     #[cfg(feature = "fusion")]

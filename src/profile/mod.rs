@@ -16,6 +16,8 @@
 
 mod file;
 mod predictor;
+#[cfg(test)]
+mod tests;
 
 use std::ops::{Bound, Range, RangeBounds};
 use std::path::PathBuf;

@@ -6,4 +6,5 @@ mod cuda;
 mod fused;
 mod gradients;
 mod serving;
+mod sparsity;
 mod support;
