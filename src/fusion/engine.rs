@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use attn_api::fusion::Rates;
 use attn_api::{AttentionBackend, DType};
 
-use super::canonical::Canonical;
+use super::canonical::{Canonical, fragile_quotients};
 use super::cost::measured_rates;
 use super::fuser::Context;
 use super::graph::TENSOR_AXES;
@@ -104,8 +104,9 @@ impl Engine {
         self.max_operations(1)
     }
 
-    /// The most bytes that a graph may hold for intermediate values. A call that needs more is
-    /// refused before anything is allocated.
+    /// The most bytes that a graph may hold for intermediate values and for copies of inputs whose
+    /// strides no kernel can follow. A call that needs more is refused before they are allocated.
+    /// A backend's own scratch memory does not count.
     pub fn max_memory(mut self, bytes: usize) -> Self {
         self.max_memory = bytes;
         self
@@ -162,9 +163,14 @@ impl Engine {
         let mut canonical = Canonical::default();
         let (mut ids, mut found, mut replaced, mut refusals) = (vec![], vec![], vec![], vec![]);
         let mut searched = HashSet::new();
+        let is_fragile = fragile_quotients(&written.nodes);
         for (origin, node) in written.nodes.iter().enumerate() {
             canonical.origin = origin;
-            let mut id = canonical.import(node, &ids);
+            let mut id = if is_fragile[origin] {
+                canonical.import_fragile(node, &ids)
+            } else {
+                canonical.import(node, &ids)
+            };
             let is_new = !self.patterns.is_empty() && searched.insert(id);
             for pattern in &self.patterns {
                 match pattern.apply(&mut canonical, &written, self.backend.name(), id)? {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use attn_api::DType;
 
-use super::canonical::Canonical;
+use super::canonical::{Canonical, fragile_quotients};
 use super::explain::Refusal;
 use super::graph::Written;
 use super::node::{Id, Node, Nodes, Op};
@@ -266,8 +266,14 @@ fn trace(
     {
         return Err(Error::graph("a pattern cannot declare inputs, constants or sizes"));
     }
-    for node in &traced.nodes[inputs.len()..] {
-        ids.push(canonical.import(node, &ids));
+    for (node, is_fragile) in
+        traced.nodes.iter().zip(fragile_quotients(&traced.nodes)).skip(inputs.len())
+    {
+        ids.push(if is_fragile {
+            canonical.import_fragile(node, &ids)
+        } else {
+            canonical.import(node, &ids)
+        });
     }
     Ok(ids[result])
 }

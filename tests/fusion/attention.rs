@@ -4,7 +4,7 @@ use attn_kit::DType;
 use attn_kit::fusion::{Graph, Result, Value};
 
 use crate::formulas::{attention, causal, repeat_heads};
-use crate::support::{checked, cpu, engines, patterns};
+use crate::support::{agree, checked, cpu, engines, patterns, random_inputs};
 
 type Change = for<'g> fn(Value<'g>) -> Result<Value<'g>>;
 
@@ -122,6 +122,85 @@ fn a_near_match_says_why_and_still_runs() -> Result<()> {
         let explanation = checked(&cpu(), &graph, &outputs, &[&[1, 5]]).explain();
         let refusal = &explanation.refusals[0];
         assert!(refusal.pattern == "attention" && refusal.reason.contains(reason), "{explanation}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_mask_before_the_scale_skips_tiles() -> Result<()> {
+    let spellings: [Change; 3] = [
+        |s| causal(s)? / 2.83,
+        |s| (s + s.graph().tril2(s.dim(-1)?, DType::F32)?.log()?)? * 0.3,
+        |s| s.masked_fill(distance(s)?.gt(0.0)?, -1e20)? / 2.83,
+    ];
+    for spelling in spellings {
+        let graph = Graph::new();
+        let [q, k, v] = heads(&graph, 4)?;
+        let y = spelling(q.matmul(k.t()?)?)?.softmax(-1)?.matmul(v)?;
+        // Nothing follows the band, so the factor is the kernel's own scale.
+        let text = described(&graph, y, &[&[2, 9]])?;
+        assert!(text.ends_with("key - row <= 0"), "{text}");
+    }
+    let others: [(bool, Change); 3] = [
+        (true, |s| (causal(s)? + distance(s)?.to_dtype(DType::F32)?)? * 0.3),
+        (false, |s| s.masked_fill(distance(s)?.gt(0.0)?, -1e9)? * 1e-9),
+        (false, |s| s.masked_fill(distance(s)?.gt(0.0)?, -1e9)? * -2.0),
+    ];
+    for (has_band, change) in others {
+        let graph = Graph::new();
+        let text = described(&graph, attention(heads(&graph, 4)?, change)?, &[&[2, 9]])?;
+        assert_eq!(text.contains("band"), has_band, "{text}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_side_input_is_rounded_by_its_cast() -> Result<()> {
+    for dtype in [DType::BF16, DType::F16] {
+        let graph = Graph::new();
+        let qkv @ [q, ..] = heads(&graph, 4)?;
+        let bias = graph.input("bias", DType::F32, (q.dim(2)?, q.dim(2)?))?;
+        let bias = ((bias + 1000.0)?.to_dtype(dtype)?.to_dtype(DType::F32)? - 1000.0)?;
+        let y = attention(qkv, |s| causal((s + bias)?))?;
+        let compiled = checked(&cpu(), &graph, &[y], &[&[2, 9]]);
+        assert_eq!(patterns(&compiled), ["elementwise", "attention"], "{}", compiled.explain());
+
+        // A choice of two numbers is rounded inside the kernel, and may still be a mask.
+        for (fill, has_band) in [(-1.2345, false), (-1e9, true)] {
+            let graph = Graph::new();
+            let y = attention(heads(&graph, 4)?, |s| {
+                let mask = ((1.0 - s.graph().tril2(s.dim(-1)?, DType::F32)?)? * fill)?;
+                s + mask.to_dtype(dtype)?.to_dtype(DType::F32)?
+            })?;
+            assert_eq!(described(&graph, y, &[&[2, 9]])?.contains("band"), has_band);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_comparison_with_nan_hides_no_key() -> Result<()> {
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, [4, 8])?;
+    let is_low = graph.input("level", DType::F32, [4, 4])?.lt(-1.0)?.to_dtype(DType::I32)?;
+    let y = attention([x; 3], |s| s.masked_fill(is_low, HIDDEN))?;
+    let mut compiled = cpu().compile(&graph, &[y])?;
+    assert_eq!(patterns(&compiled), ["attention"]);
+    let mut inputs = random_inputs(&compiled, &[], 1, false);
+    inputs[1].values = [f64::NAN, 0.0, -2.0, f64::NAN].repeat(4);
+    agree(&cpu(), &mut compiled, &[y], &inputs).unwrap();
+    Ok(())
+}
+
+#[test]
+fn a_variable_head_size_may_pass_the_backends_limit() -> Result<()> {
+    let graph = Graph::new();
+    let fixed = graph.input("fixed", DType::F32, [4, 8])?;
+    let x = graph.input("x", DType::F32, (4, graph.dim("features", 8)?))?;
+    for (q, v) in [(x, fixed), (fixed, x)] {
+        let y = (q.matmul(q.t()?)? / 100.0)?.softmax(-1)?.matmul(v)?;
+        let explanation = checked(&cpu(), &graph, &[y], &[&[600]]).explain();
+        assert!(explanation.refusals[0].reason.contains("head size is variable"), "{explanation}");
     }
     Ok(())
 }

@@ -114,3 +114,20 @@ fn rates_are_measured_unless_they_are_given() -> Result<()> {
     assert!(Rates::new(1.0, f64::NAN, 1.0).is_err());
     Ok(())
 }
+
+#[test]
+fn a_whole_quotient_is_whole_where_it_is_cut_or_compared() -> Result<()> {
+    let graph = Graph::new();
+    let x = graph.arange(2000)?.to_dtype(DType::F32)?;
+    let divisors = (graph.arange(100)? + 1.0)?.to_dtype(DType::F32)?.unsqueeze(1)?;
+    let outputs = [
+        (x / 41.0)?.floor()?,
+        ((x / 47.0)? - 1.0)?.reshape([2, 1000])?.to_dtype(DType::I32)?,
+        (x / 55.0)?.ge(1.0)?.to_dtype(DType::F32)?,
+        (x / divisors)?.floor()?,
+    ];
+    for engine in engines().into_iter().chain([cpu().unfused()]) {
+        checked(&engine, &graph, &outputs, &[&[]]);
+    }
+    Ok(())
+}

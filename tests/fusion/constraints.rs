@@ -1,10 +1,14 @@
 //! What keeps operations apart, users' own patterns, and what is reported.
 
-use attn_kit::DType;
+use std::sync::Arc;
+
+use attn_kit::backend::{Prepared, Problem};
+use attn_kit::fusion::backend::{FusionBackend, Job, PreparedJob};
 use attn_kit::fusion::{Error, Graph, Pattern, Rates, Result, Value};
+use attn_kit::{AttentionBackend, DType, Features, Hints, View};
 
 use crate::formulas::{linear, project};
-use crate::support::{call, checked, cpu, patterns, random_inputs};
+use crate::support::{call, checked, cpu, patterns, random_inputs, steady};
 
 fn rows(graph: &Graph) -> Result<Value<'_>> {
     graph.input("x", DType::F32, (graph.dim("rows", 1000)?, 16))
@@ -150,5 +154,74 @@ fn savings_are_explained_drawn_and_totalled() -> Result<()> {
         ("elementwise", 1, 3, 6)
     );
     assert_eq!((counts.bytes_saved, totals.plans(), totals.kernels()), (4 * 7 * 16 * 4, 2, 1));
+    Ok(())
+}
+
+#[test]
+fn a_copied_input_counts_towards_the_memory_limit() -> Result<()> {
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, (graph.dim("rows", 4)?, 3))?;
+    let y = x.flatten_from(0)?.narrow(0, 1, 7)?.abs()?;
+    let mut compiled = cpu().max_memory(5 * 3 * 4).compile(&graph, &[y])?;
+    let values: Vec<f32> = (0..18_u8).map(f32::from).collect();
+    let transposed =
+        |rows: usize| View::from_slice(&values[..3 * rows], &[3, rows])?.transpose(0, 1);
+    // The plans share one copy, which grows and is then larger than it need be.
+    for rows in [4, 5, 4] {
+        let got = compiled.call(&[transposed(rows)?])?[0].to_f32().wait()?;
+        assert_eq!(got, (1..8).map(|at| values[at % 3 * rows + at / 3]).collect::<Vec<_>>());
+    }
+    let refusal = compiled.call(&[transposed(6)?]).unwrap_err();
+    assert!(matches!(refusal, Error::Backend(attn_kit::Error::LimitExceeded { value: 72, .. })));
+    compiled.call(&[View::from_slice(&values, &[6, 3])?])?;
+    Ok(())
+}
+
+/// The CPU, with a product that adds a bias and nothing else.
+struct BiasOnly(Arc<dyn AttentionBackend>);
+
+impl AttentionBackend for BiasOnly {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn device(&self) -> String {
+        self.0.device()
+    }
+
+    fn features(&self) -> Features {
+        self.0.features()
+    }
+
+    fn plan(&self, problem: &Problem, hints: &Hints) -> attn_kit::Result<Prepared> {
+        self.0.plan(problem, hints)
+    }
+
+    fn fusion(&self) -> Option<&dyn FusionBackend> {
+        Some(self)
+    }
+}
+
+impl FusionBackend for BiasOnly {
+    fn plan(&self, job: &Job) -> attn_kit::Result<PreparedJob> {
+        assert!(job.factors().is_none() || self.fuses_epilogue(job), "{job:?}");
+        self.0.fusion().unwrap().plan(job)
+    }
+
+    fn fuses_epilogue(&self, job: &Job) -> bool {
+        job.linear().is_some_and(|linear| linear.addend.is_none())
+    }
+}
+
+#[test]
+fn an_epilogue_must_suit_the_backend_beyond_a_typical_size_of_one() -> Result<()> {
+    let engine = steady(Arc::new(BiasOnly(cpu().backend().clone())));
+    let graph = Graph::new();
+    let batch = graph.dim("batch", 1)?;
+    let x = graph.input("x", DType::F32, (batch, 5, 8))?;
+    let shifted = (project(x, 4)? + graph.input("time", DType::F32, (batch, 1, 4))?)?;
+    for (y, kernels) in [(shifted, 2), (linear(x, 4)?, 1)] {
+        assert_eq!(patterns(&checked(&engine, &graph, &[y], &[&[2]])).len(), kernels);
+    }
     Ok(())
 }

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use attn_api::backend::Problem;
 use attn_api::ir::{BinaryOp, UnaryOp};
-use attn_api::{Layout, Tensors, View, ViewMut};
+use attn_api::{DType, Layout, Tensors, View, ViewMut};
 
 use super::dim::{Dim, Sizes};
 use super::form::{Form, Misfit};
@@ -129,7 +129,7 @@ fn assemble(
     let axes @ [batch, heads, rows, keys] = std::array::from_fn(|axis| {
         (axis + shape.len()).checked_sub(4).map_or(Dim::ONE, |a| shape[a])
     });
-    let chain = chain_of(nodes, &axes, scores);
+    let mut chain = chain_of(nodes, &axes, scores, &[]);
     let is_scores = |entry: &&super::group::Entry| {
         let node = &nodes[entry.node];
         (&node.op, &node.shape, entry.role, entry.form)
@@ -139,11 +139,18 @@ fn assemble(
     let dots =
         dots.ok_or("the softmax's input is no elementwise function of a product of its shape")?;
 
-    let mut changes = vec![dots];
-    for &member in chain.members.iter().rev() {
-        if nodes[member].inputs.iter().any(|&input| changes.contains(&nodes.source(input))) {
-            changes.push(member);
-        }
+    let mut changes = changes_of(nodes, &chain, dots);
+    // A score expression cannot round, so a side input's cast is left to an earlier kernel.
+    let rounds = |&id: &Id| {
+        nodes[id].op == Op::Cast
+            && matches!(nodes[id].dtype, DType::F16 | DType::BF16)
+            && !changes.contains(&id)
+            && !is_choice(nodes, id)
+    };
+    let casts: Vec<Id> = chain.members.iter().copied().filter(rounds).collect();
+    if !casts.is_empty() {
+        chain = chain_of(nodes, &axes, scores, &casts);
+        changes = changes_of(nodes, &chain, dots);
     }
     members.extend(changes.iter().rev());
     if let Some(leak) = nodes.leak(&members, product, &context.readers) {
@@ -152,6 +159,9 @@ fn assemble(
 
     let [q, k, v] = [nodes[dots].inputs[0], nodes[dots].inputs[1], nodes[product].inputs[1]];
     let last = |id: Id| nodes[id].shape[nodes[id].shape.len() - 1];
+    if last(q).fixed().is_none() || last(v).fixed().is_none() {
+        return Err("its head size is variable, so a call could pass the backend's limit".into());
+    }
     let part = |id: Id, order: [usize; 4], [len, features]: [Dim; 2]| Part {
         node: nodes.source(id),
         shape: [batch, heads, len, features],
@@ -164,7 +174,8 @@ fn assemble(
     }
     let mut parts = vec![part(q, [0, 1, 2, 3], [rows, last(q)]), kv[0], kv[1]];
     let (template, result) = chain.expression(nodes).map_err(|error| error.to_string())?;
-    let score = Score::new(&template, result, dots, &mut parts);
+    let score = Score::new(&template, result, dots, &mut parts)
+        .ok_or("its chain rounds a side input to 16 bits")?;
     if let Some(part) = parts.iter().find(|part| members.contains(&part.node)) {
         return Err(format!(
             "its inner value {} is also read in another order",
@@ -178,7 +189,7 @@ fn assemble(
 
 /// The elementwise operations that give the scores. A side input joins if it follows positions
 /// alone, or if it would take as much memory as a head's scores.
-fn chain_of(nodes: &Nodes, axes: &[Dim; 4], scores: Id) -> Group {
+fn chain_of(nodes: &Nodes, axes: &[Dim; 4], scores: Id, barred: &[Id]) -> Group {
     let mut chain = Group::over(nodes, axes, scores);
     let mut before = Id::MAX;
     let is_open = |entry: &&super::group::Entry| entry.role == Role::Open;
@@ -188,7 +199,10 @@ fn chain_of(nodes: &Nodes, axes: &[Dim; 4], scores: Id) -> Group {
         before = id;
         let spans = |form: &Form| (2..4).all(|axis| form.has(axis) || axes[axis] == Dim::ONE);
         let is_large = chain.entries.iter().any(|entry| entry.node == id && spans(&entry.form));
-        if nodes[id].op.is_elementwise() && (is_large || is_positional(nodes, id)) {
+        if nodes[id].op.is_elementwise()
+            && !barred.contains(&id)
+            && (is_large || is_positional(nodes, id))
+        {
             let mut longer = chain.clone();
             let joined = longer.join(nodes, id).and_then(|()| longer.check(nodes, CHAIN_LIMITS));
             if joined.is_ok() && longer.axes.len() == 4 {
@@ -197,6 +211,33 @@ fn chain_of(nodes: &Nodes, axes: &[Dim; 4], scores: Id) -> Group {
         }
     }
     chain
+}
+
+/// The product `dots`, and the chain's operations that depend on it, in order.
+fn changes_of(nodes: &Nodes, chain: &Group, dots: Id) -> Vec<Id> {
+    let mut changes = vec![dots];
+    for &member in chain.members.iter().rev() {
+        if nodes[member].inputs.iter().any(|&input| changes.contains(&nodes.source(input))) {
+            changes.push(member);
+        }
+    }
+    changes
+}
+
+/// Whether the value is one of two numbers, as a condition says.
+fn is_choice(nodes: &Nodes, mut id: Id) -> bool {
+    let is_number = |id: Id| matches!(nodes[nodes.source(id)].op, Op::Scalar(_));
+    loop {
+        let node = &nodes[nodes.source(id)];
+        id = match (&node.op, &node.inputs[..]) {
+            _ if node.dtype == DType::Bool => return true,
+            (Op::Select, &[_, a, b]) => return is_number(a) && is_number(b),
+            (Op::Copy | Op::Cast | Op::Unary(_), &[a]) => a,
+            (Op::Binary(_), &[a, b]) if is_number(b) => a,
+            (Op::Binary(_), &[a, b]) if is_number(a) => b,
+            _ => return false,
+        };
+    }
 }
 
 /// Whether a few elementwise steps make the value from no memory.

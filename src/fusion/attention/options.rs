@@ -40,7 +40,7 @@ impl AttentionCall {
         let slots = self.parts.iter().map(|_| (Slot::new(), Slot::new(), Slot::new())).collect();
         let replay = Arc::new(Replay { terms: self.score.terms.clone(), sizes: *sizes, slots });
         // Positions in a graph count from the first row.
-        let mut options = Attention::new().q_offset(0).scale(self.score.scale);
+        let mut options = Attention::new().q_offset(0).scale(reading.scale);
         let roots = [&reading.keeps[..], &[reading.result]].concat();
         for (term, _) in
             replay.terms.iter().zip(replay.needed(&roots)).filter(|(_, is_needed)| *is_needed)

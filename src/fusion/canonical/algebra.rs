@@ -1,4 +1,4 @@
-//! One spelling for each elementwise formula. No rule moves a result by more than a rounding.
+//! One spelling for each elementwise formula. No rule moves its own node by more than a rounding.
 
 use attn_api::fusion::Activation;
 use attn_api::ir::{BinaryOp, UnaryOp};

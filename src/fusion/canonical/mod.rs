@@ -2,6 +2,7 @@
 
 mod activations;
 mod algebra;
+mod quotients;
 
 use std::collections::HashMap;
 
@@ -11,6 +12,7 @@ use super::dim::Dim;
 use super::form::Form;
 use super::node::{Fold, Id, Node, Nodes, Op};
 use attn_api::fusion::MAX_AXES;
+pub(super) use quotients::fragile_quotients;
 
 /// The most pieces that one kernel chooses among. Each piece of a longer `cat` has its own.
 pub(super) const MAX_STACKED: usize = 4;

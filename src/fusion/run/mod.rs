@@ -42,6 +42,7 @@ pub struct Compiled {
     constants: Vec<Tensor>,
     homes: HashMap<Id, Home>,
     pub(super) buffers: Vec<Buffer>,
+    /// For each buffer, and then for a copy of each input. All plans share it.
     memory: Vec<Option<Tensor>>,
     /// Newest first, by the layouts and alignments of the inputs and outputs.
     plans: VecDeque<(Vec<Layout>, Plan)>,
@@ -54,7 +55,7 @@ impl Compiled {
             constants.map(|values| Tensor::from_slice(&*engine.backend, values, &[values.len()]));
         let constants = constants.collect::<attn_api::Result<_>>()?;
         let (homes, buffers) = buffers::assign(&schedule);
-        let memory = buffers.iter().map(|_| None).collect();
+        let memory = (0..buffers.len() + schedule.written.inputs.len()).map(|_| None).collect();
         Ok(Self { engine, schedule, constants, homes, buffers, memory, plans: VecDeque::new() })
     }
 
@@ -109,20 +110,15 @@ impl Compiled {
             return Err(self.refuse(index, reason));
         }
         self.prepare(&views)?;
+        self.reserve()?;
         let plan = &mut self.plans[0].1;
-
-        for (memory, buffer) in self.memory.iter_mut().zip(&self.buffers) {
-            let len = buffer.len(&plan.sizes);
-            if memory.as_ref().is_none_or(|memory| memory.layout().len() < len) {
-                *memory = None;
-                *memory = Some(Tensor::zeros(&*self.engine.backend, buffer.dtype, &[len])?);
-            }
-        }
+        let (buffers, copies) = self.memory.split_at_mut(self.buffers.len());
         let given = inputs.iter().copied().chain(self.constants.iter().map(Tensor::view));
-        let buffers = self.memory.iter_mut().flatten().map(Tensor::view_mut);
+        let buffers = buffers.iter_mut().flatten().map(Tensor::view_mut);
         plan.run(
             given.collect(),
             outputs.iter_mut().map(ViewMut::reborrow).chain(buffers).collect(),
+            copies,
         )?;
 
         let mut totals = self.engine.tally();
@@ -173,6 +169,49 @@ impl Compiled {
         }
     }
 
+    fn check_memory(&self, bytes: usize) -> Result<()> {
+        let limit = self.engine.max_memory;
+        if bytes > limit {
+            let what = "the memory of a graph's intermediate values and copied inputs";
+            return Err(attn_api::Error::LimitExceeded { what, value: bytes, limit }.into());
+        }
+        Ok(())
+    }
+
+    /// Gives the first plan its memory. What other plans needed stays, unless that passes the limit.
+    fn reserve(&mut self) -> Result<()> {
+        let plan = &self.plans[0].1;
+        let mut needs: Vec<_> = self
+            .buffers
+            .iter()
+            .map(|buffer| Some((buffer.dtype, buffer.len(&plan.sizes))))
+            .collect();
+        needs.resize(self.memory.len(), None);
+        for (input, copy) in plan.copies() {
+            needs[self.buffers.len() + input] = Some((copy.dtype(), copy.len()));
+        }
+        let held = |memory: &Tensor| memory.layout().len() * memory.layout().dtype().size();
+        let needed =
+            |need: Option<(DType, usize)>| need.map_or(0, |(dtype, len)| len * dtype.size());
+        let grown = self
+            .memory
+            .iter()
+            .zip(&needs)
+            .map(|(memory, &need)| memory.as_ref().map_or(0, held).max(needed(need)));
+        let is_tight = grown.fold(0, usize::saturating_add) > self.engine.max_memory;
+        for (memory, &need) in self.memory.iter_mut().zip(&needs) {
+            memory.take_if(|memory| {
+                held(memory) < needed(need) || is_tight && held(memory) > needed(need)
+            });
+        }
+        for (memory, need) in self.memory.iter_mut().zip(needs) {
+            if let (None, Some((dtype, len))) = (&memory, need) {
+                *memory = Some(Tensor::zeros(&*self.engine.backend, dtype, &[len])?);
+            }
+        }
+        Ok(())
+    }
+
     /// Puts the plan for these inputs and outputs first.
     fn prepare(&mut self, views: &[View<'_>]) -> Result<()> {
         let goes_back = |view: &View<'_>| {
@@ -214,13 +253,11 @@ impl Compiled {
             .buffers
             .iter()
             .fold(0_usize, |sum, buffer| sum.saturating_add(buffer.bytes(&sizes)));
-        let limit = self.engine.max_memory;
-        if bytes > limit {
-            let what = "the memory of a graph's intermediate values";
-            return Err(attn_api::Error::LimitExceeded { what, value: bytes, limit }.into());
-        }
-
+        self.check_memory(bytes)?;
         let plan = Plan::new(self, sizes, inputs, outputs)?;
+        let copies = plan.copies().map(|(_, copy)| copy.len().saturating_mul(copy.dtype().size()));
+        self.check_memory(copies.fold(bytes, usize::saturating_add))?;
+
         let mut totals = self.engine.tally();
         totals.plans += 1;
         totals.sources.extend(plan.sources().filter_map(|(_, source)| source.ok().cloned()));

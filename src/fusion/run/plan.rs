@@ -35,7 +35,7 @@ struct Launch {
 struct Packing {
     input: usize,
     plan: FusedPlan,
-    packed: Tensor,
+    packed: Layout,
 }
 
 pub(super) struct Plan {
@@ -106,7 +106,7 @@ impl Plan {
                     return Err(compiled.refuse(input, reason.into()));
                 }
                 let packing = Packing::new(backend, input, inputs[input])?;
-                planner.given[input] = View::placeholder(packing.packed.layout());
+                planner.given[input] = View::placeholder(packing.packed);
                 packings.push(packing);
             }
         }
@@ -139,12 +139,26 @@ impl Plan {
         self.launches.iter().map(|launch| launch.kernel)
     }
 
-    /// `given` has the inputs and the constants, and `stored` the outputs and the buffers.
-    pub(super) fn run(&mut self, given: Vec<View<'_>>, stored: Vec<ViewMut<'_>>) -> Result<()> {
-        let mut given = given;
+    /// The inputs that are copied first, each with its copy's layout.
+    pub(super) fn copies(&self) -> impl Iterator<Item = (usize, Layout)> {
+        self.packings.iter().map(|packing| (packing.input, packing.packed))
+    }
+
+    /// `given` has the inputs and the constants, and `stored` the outputs and the buffers. `copies`
+    /// has a place for each input, with memory for those in [`copies`](Self::copies).
+    pub(super) fn run(
+        &mut self,
+        given: Vec<View<'_>>,
+        stored: Vec<ViewMut<'_>>,
+        copies: &mut [Option<Tensor>],
+    ) -> Result<()> {
+        let (mut given, reserved) = (given, "each copy has memory");
         for Packing { input, plan, packed } in &mut self.packings {
-            plan.run(&[given[*input]], &mut [packed.view_mut()])?;
-            given[*input] = packed.view();
+            let copy = copies[*input].as_mut().expect(reserved).view_mut();
+            plan.run(&[given[*input]], &mut [part_of_mut(copy, *packed)?])?;
+        }
+        for (input, packed) in self.copies() {
+            given[input] = part_of(copies[input].as_ref().expect(reserved).view(), packed)?;
         }
         let mut stored: Vec<Option<ViewMut<'_>>> = stored.into_iter().map(Some).collect();
         let lent = "no kernel reads what it writes";
@@ -294,7 +308,7 @@ pub(super) fn promising(view: View<'_>) -> attn_api::Result<Layout> {
 impl Packing {
     fn new(backend: &Arc<dyn AttentionBackend>, input: usize, view: View<'_>) -> Result<Self> {
         let layout = view.layout();
-        let packed = Tensor::zeros(&**backend, layout.dtype(), layout.shape())?;
+        let packed = Layout::new(layout.dtype(), layout.shape())?;
         let mut program = Program::new();
         let value = program.push(Step::Read(0, kind(layout.dtype())))?;
         program.write(value)?;
@@ -307,7 +321,7 @@ impl Packing {
         };
         let draft = Draft::new(program, layout.shape()).reads([whole(layout)]);
         let draft = draft.varying(layout.shape().iter().map(|_| Some(1)));
-        let job = draft.writes([whole(packed.layout())]).check(&[view], &[packed.view()])?;
+        let job = draft.writes([whole(packed)]).check(&[view], &[View::placeholder(packed)])?;
         Ok(Self { input, plan: FusedPlan::new(backend, &job)?, packed })
     }
 }
