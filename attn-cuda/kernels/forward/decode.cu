@@ -137,8 +137,8 @@ forward(const __grid_constant__ Params p, const __grid_constant__ Expression exp
 
     // The rings are empty, and make room for the teams' results.
     float* results = reinterpret_cast<float*>(memory);
-    __syncthreads();
+    join_teams();
     share_rows(results + (team * ROWS + first_row) * PARTIAL_PITCH, item, softmax, out, 16 * slice * VALUE_STEPS);
-    __syncthreads();
+    join_teams();
     merge_and_store(p, item, results);
 }

@@ -29,6 +29,13 @@ template <int TEAM = 0> DEVICE void sync_team(int team) {
     else if constexpr (TEAM < TEAMS - 1) sync_team<TEAM + 1>(team);
 }
 
+// Once teams have used barriers of their own, racecheck reports hazards across a single barrier of the
+// whole block, and none across these two.
+DEVICE void join_teams() {
+    __syncthreads();
+    if (TEAMS > 1 && TEAM_WARPS > 1) asm volatile("barrier.sync 0;" ::: "memory");
+}
+
 // `copy_chunk`, with a hint for L2. With one, ptxas 13.0 writes an illegal instruction if it can move part
 // of `target` to a uniform register. So callers hide how it was made, and cards that have not run this
 // go without.
