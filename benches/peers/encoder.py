@@ -30,7 +30,8 @@ def median_ms(run: Callable[[], object]) -> float:
         run()
         end.record()
     torch.cuda.synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in spans[WARM_UP_CALLS:])
+    times: list[float] = [start.elapsed_time(end) for start, end in spans[WARM_UP_CALLS:]]
+    return statistics.median(times)
 
 
 def graphed(run: Callable[[], object]) -> Callable[[], None]:
@@ -38,11 +39,12 @@ def graphed(run: Callable[[], object]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
-    return graph.replay
+    replay: Callable[[], None] = graph.replay
+    return replay
 
 
-@torch.no_grad()
 def main() -> None:
+    torch.set_grad_enabled(False)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile")

@@ -2,10 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from gpu_bridge import Bridge, Training
 from gpu_workloads import Candidate, Workload
+
+OUR_HINTS: dict[str, dict[str, Any]] = {
+    "attn-kit": {},
+    "attn-kit deterministic": {"deterministic": True},
+    "attn-kit mma": {"family": "mma"},
+}
 
 
 @dataclass
@@ -38,11 +45,7 @@ class Backward(Workload):
 
     def candidate(self, name: str, bridge: Bridge, inputs: list[torch.Tensor]) -> Candidate:
         *inputs, d_out = inputs
-        hints = {
-            "attn-kit": {},
-            "attn-kit deterministic": {"deterministic": True},
-            "attn-kit mma": {"family": "mma"},
-        }.get(name)
+        hints = OUR_HINTS.get(name)
         if hints is not None:
             ours = Training(bridge, inputs, d_out, **self.options, **hints)
             return ours.both if self.with_forward else ours.backward

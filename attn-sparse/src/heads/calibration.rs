@@ -1,10 +1,8 @@
 //! Measures how much each head matters, and how much of it a window loses.
 
-use std::sync::Arc;
+use attn_api::{Error, Result, View};
 
-use attn_api::{Attention, AttentionBackend, DType, Error, Result, Tensor, Tensors, View};
-
-use super::table::{check_index, count_heads, mode_mask};
+use super::table::{check_index, count_heads};
 use super::{HeadMode, HeadTable};
 use crate::invalid;
 
@@ -80,14 +78,19 @@ impl Calibration {
 
     /// Runs one layer's attention in full and under each window, waits for the results, and
     /// [records](Self::record_outputs) them. It gives the full output, for the model to go on with.
-    /// The sample should be as long as real inputs are.
+    /// The sample should be as long as real inputs are. A browser cannot wait, and lacks this method.
+    #[cfg(not(target_arch = "wasm32"))]
     pub fn observe(
         &mut self,
         layer: usize,
-        backend: &Arc<dyn AttentionBackend>,
-        attention: &Attention<View<'_>>,
+        backend: &std::sync::Arc<dyn attn_api::AttentionBackend>,
+        attention: &attn_api::Attention<View<'_>>,
         [q, k, v]: [View<'_>; 3],
     ) -> Result<Vec<f32>> {
+        use attn_api::{Attention, DType, Tensor, Tensors};
+
+        use super::table::mode_mask;
+
         check_index("layer", layer, self.layers())?;
         let (layout, values) = (q.layout(), v.layout());
         // Planning names the fault of a tensor that lacks one of these axes.
