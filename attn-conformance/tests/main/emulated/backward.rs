@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use attn_api::backend::{BackwardCall, BackwardProblem, LARGE_LSE, Sequence};
+use attn_api::backend::{BackwardCall, BackwardProblem, Sequence};
 use attn_api::ir::{Point, Program, Scalar};
 use attn_api::{DType, View, ViewMut};
 
@@ -187,7 +187,7 @@ impl Pass<'_> {
         let scores: Vec<(f32, f32)> = (0..k.len()).map(score).collect();
 
         let mut correction = 0.0;
-        let is_large = row.lse.abs() >= LARGE_LSE || kernel.has(IgnoresTheGivenLse);
+        let is_large = row.lse.abs() >= self.problem.large_lse() || kernel.has(IgnoresTheGivenLse);
         if row.lse.is_finite() && is_large && !kernel.has(TrustsLargeLse) {
             let all = scores.iter().map(|&(_, score)| score).chain([row.sink]);
             correction = all.map(|score| (score - row.lse).exp()).sum::<f32>().ln();
