@@ -64,6 +64,7 @@ type Observer<'a> = Box<dyn Fn(Progress<'_>) + Send + Sync + 'a>;
 #[must_use]
 pub struct Suite<'a> {
     filters: Vec<String>,
+    exceptions: Vec<String>,
     family: Option<String>,
     is_small: bool,
     threads: Option<NonZero<usize>>,
@@ -80,6 +81,12 @@ impl<'a> Suite<'a> {
     /// several filters, one match is enough.
     pub fn filter(mut self, text: impl Into<String>) -> Self {
         self.filters.push(text.into());
+        self
+    }
+
+    /// Leaves out the checks whose name contains `text`, whatever the filters say.
+    pub fn except(mut self, text: impl Into<String>) -> Self {
+        self.exceptions.push(text.into());
         self
     }
 
@@ -119,7 +126,11 @@ impl<'a> Suite<'a> {
         let selected = self.selected(&checks);
         let listed = backend.families();
         let families = self.family.as_deref().map_or(listed, |family| vec![family]);
-        let empty = Report::new(&**backend, &families, self.filters.is_empty());
+        let empty = Report::new(
+            &**backend,
+            &families,
+            self.filters.is_empty() && self.exceptions.is_empty(),
+        );
         let (next, progress) = (AtomicUsize::new(0), Mutex::new((0, empty.clone())));
         let work = || {
             while let Some((name, check, dtype)) =
@@ -173,6 +184,7 @@ impl<'a> Suite<'a> {
         let is_kept = |name: &str| {
             self.filters.is_empty() || self.filters.iter().any(|text| name.contains(text))
         };
-        named.filter(|(name, ..)| is_kept(name)).collect()
+        let is_excepted = |name: &str| self.exceptions.iter().any(|text| name.contains(text));
+        named.filter(|(name, ..)| is_kept(name) && !is_excepted(name)).collect()
     }
 }

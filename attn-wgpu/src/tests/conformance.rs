@@ -7,10 +7,11 @@ use super::{Outcome, check, check_each_family, is_required, open, open_as, repor
 /// checks, from the `turn`-th on, in one type.
 fn sample((trained_type, turn): (DType, usize)) -> Suite<'static> {
     let small = Suite::new().small();
-    let is_training = |name: &String| name.contains("backward/") || name.starts_with("dropout/");
-    let (mut training, others): (Vec<_>, Vec<_>) = small.names().into_iter().partition(is_training);
-    training.retain(|name| name.ends_with(&format!("/{trained_type}")));
-    training.into_iter().skip(turn).step_by(3).chain(others).fold(small, Suite::filter)
+    let mut training = small.names();
+    training.retain(|name| name.contains("backward/") || name.starts_with("dropout/"));
+    let own_type = training.iter().filter(|name| name.ends_with(&format!("/{trained_type}")));
+    let share = Vec::from_iter(own_type.skip(turn).step_by(3));
+    training.iter().filter(|name| !share.contains(name)).fold(small, Suite::except)
 }
 
 fn conforms(family: &str, training: (DType, usize)) {

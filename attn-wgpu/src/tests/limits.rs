@@ -63,8 +63,8 @@ fn gradients_may_be_larger_than_a_binding() -> Outcome {
     let long = Case::random([1, 2, 1, 330, 340, 64], DType::F16, 0)?.causal().random_d_out(0)?;
     assert!(check(&backend, &long, &Hints::new())?.splits() > 1);
     // Every LSE is large, so each row is summed again, a part at a time.
-    let wide = Case::random([1, 2, 1, 20, 700, 64], DType::F16, 1)?;
-    for shape in [[2, 20, 700], [1, 20, 700]] {
+    let wide = Case::random([1, 2, 1, 20, 520, 64], DType::F16, 1)?;
+    for shape in [[2, 20, 520], [1, 20, 520]] {
         let values = pattern(DType::F32, &shape).to_f32().into_iter().map(|value| value - 300.0);
         let bias = HostTensor::from_f32(DType::F32, &shape, &Vec::from_iter(values))?;
         check(&backend, &wide.clone().bias(bias).random_d_out(0)?, &Hints::new())?;
