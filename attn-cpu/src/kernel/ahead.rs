@@ -3,8 +3,8 @@
 use crate::simd::{CACHE_LINE, Simd};
 use crate::tensor::Rows;
 
-/// One stream leaves memory idle at each new page, and more than two crowd the level-1 cache.
-const STREAMS: usize = 2;
+/// Fewer streams leave memory idle at each new page, and eight crowd the level-1 cache.
+const STREAMS: usize = 4;
 
 /// A cursor over rows that will be read soon. Their addresses are only ever prefetched.
 #[derive(Clone, Copy, Default)]
