@@ -141,7 +141,7 @@ impl Bench {
         let mut rng = SmallRng::seed_from_u64(layout.len() as u64);
         let run: Vec<f32> =
             (0..layout.len().min(65_521)).map(|_| rng.random_range(-size..size)).collect();
-        let (backend, len, shape) = (&*self.backend, layout.len(), layout.shape());
+        let (backend, len, shape) = (&self.backend, layout.len(), layout.shape());
         fn repeated<T: Copy>(run: &[f32], len: usize, convert: fn(f32) -> T) -> Vec<T> {
             let mut values =
                 run.iter().map(|&x| convert(x)).collect::<Vec<_>>().repeat(len.div_ceil(run.len()));
@@ -282,7 +282,7 @@ impl Bench {
 
         let [q, k, v] = [0, 1, 2].map(|input| inputs[input].view());
         let options = if is_causal { Attention::new().causal() } else { Attention::new() };
-        let mut out = Tensor::zeros(&*self.backend, self.dtype, q.layout().shape())?;
+        let mut out = Tensor::zeros(&self.backend, self.dtype, q.layout().shape())?;
         let mut plan = options.plan(&self.backend, Tensors::new(q, k, v, out.view_mut()))?;
         plan.run(&options, Tensors::new(q, k, v, out.view_mut()))?;
         let written = compiled.call(&[q, k, v])?[0].to_f32().wait()?;

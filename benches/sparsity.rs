@@ -63,8 +63,7 @@ impl Problem {
             Ok((backend.upload(&all[..layout.byte_len()])?, layout))
         };
         let (q, k) = ([batch, heads, queries, size], [batch, kv_heads, keys, size]);
-        let (inputs, out) =
-            ([input(q)?, input(k)?, input(k)?], Tensor::zeros(&**backend, dtype, &q)?);
+        let (inputs, out) = ([input(q)?, input(k)?, input(k)?], Tensor::zeros(backend, dtype, &q)?);
         println!("\n[B, Hq, Hkv, Lq, Lk, D] = {sizes:?}, {dtype}");
         Ok(Self { backend: backend.clone(), sizes, inputs, out, repeats })
     }

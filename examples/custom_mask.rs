@@ -44,9 +44,9 @@ fn main() -> Result<()> {
     let backend = registry::best()?;
     let shape = [1, 1, TOKENS, 1];
     let frames: Vec<f32> = (0..TOKENS as i32).map(|j| (j / MASK.tokens_per_frame) as f32).collect();
-    let values = Tensor::from_slice(&*backend, &frames, &shape)?;
-    let zeros = Tensor::zeros(&*backend, DType::F32, &shape)?;
-    let mut out = Tensor::zeros(&*backend, DType::F32, &shape)?;
+    let values = Tensor::from_slice(&backend, &frames, &shape)?;
+    let zeros = Tensor::zeros(&backend, DType::F32, &shape)?;
+    let mut out = Tensor::zeros(&backend, DType::F32, &shape)?;
     let tensors = Tensors::new(zeros.view(), zeros.view(), values.view(), out.view_mut());
     Attention::new().mask(MASK).run(&backend, tensors)?;
     let mean = out.to_f32().wait()?[TOKENS - 1];

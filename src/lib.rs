@@ -42,7 +42,14 @@ pub mod ndarray;
 #[cfg(feature = "profiles")]
 pub mod profile;
 
-pub use attn_api::*;
+pub use attn_api::{
+    Append, AppendPlan, AppendTensors, Attention, AttentionBackend, CacheConfig, Capacity, Choice,
+    CombinedMask, CopyPlan, Coverage, DType, Element, Error, F8E4M3, Feature, Features, Gradients,
+    Hints, KvCache, Layout, Memory, MergePlan, MergeTensors, PageCopy, PageTables, Pairing, Plan,
+    PlanCache, Pool, Readback, Region, Result, Rope, SequenceId, SparseMask, Step, Tensor, Tensors,
+    TileCosts, View, ViewMut, backend, bf16, copy_pages, expr, f16, ir, limits, merge,
+    register_backend, registry,
+};
 // Naming a backend's crate also links it, which is what puts it in the registry.
 #[cfg(feature = "cpu")]
 pub use attn_cpu as cpu;

@@ -218,6 +218,7 @@ impl<T> Attention<T> {
     }
 
     /// The heads of the output for queries with `q_heads`. Adapters allocate by it.
+    #[doc(hidden)]
     pub fn output_heads(&self, q_heads: usize) -> usize {
         match &self.options.active_heads {
             Some(active) if self.options.is_compact => {
@@ -228,11 +229,13 @@ impl<T> Attention<T> {
     }
 
     /// The tensors that the options hold, each with its role's name.
+    #[doc(hidden)]
     pub fn tensors(&self) -> impl Iterator<Item = (&'static str, &T)> {
         self.tensors.iter().map(|(id, tensor)| (id.name(), tensor))
     }
 
     /// The same options over another tensor type. Adapters lower their tensors to views with it.
+    #[doc(hidden)]
     pub fn try_map<'s, U, E>(
         &'s self,
         mut convert: impl FnMut(&'static str, &'s T) -> Result<U, E>,

@@ -10,12 +10,31 @@ use crate::{AttentionBackend, Error, Feature, Result, ViewMut};
 /// Copies the first slots of one page, in every head, over those of another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PageCopy {
+    source: u32,
+    target: u32,
+    slots: u32,
+}
+
+impl PageCopy {
+    /// Copies this many `slots` from page `source` to page `target`.
+    pub const fn new(source: u32, target: u32, slots: u32) -> Self {
+        Self { source, target, slots }
+    }
+
     /// The page that is read.
-    pub from: u32,
+    pub fn source(&self) -> u32 {
+        self.source
+    }
+
     /// The page that is written.
-    pub to: u32,
+    pub fn target(&self) -> u32 {
+        self.target
+    }
+
     /// The number of slots.
-    pub rows: u32,
+    pub fn slots(&self) -> u32 {
+        self.slots
+    }
 }
 
 /// Makes the copies, bit for bit, in a `[pages, heads, page size, features]` tensor of any type. No
@@ -58,12 +77,12 @@ fn checked(pool: ViewMut<'_>) -> Result<(Operand, Views<'_>)> {
 
 fn check_copies(copies: &[PageCopy], [pages, _, page_size, _]: [usize; 4]) -> Result<()> {
     let invalid = |reason: String| Err(Error::option("page copies", reason));
-    let mut targets: Vec<u32> = copies.iter().map(|copy| copy.to).collect();
+    let mut targets: Vec<u32> = copies.iter().map(|copy| copy.target()).collect();
     targets.sort_unstable();
     if let Some(pair) = targets.windows(2).find(|pair| pair[0] == pair[1]) {
         return invalid(format!("page {} is written twice", pair[0]));
     }
-    for &PageCopy { from, to, rows } in copies {
+    for &PageCopy { source: from, target: to, slots: rows } in copies {
         if from.max(to) as usize >= pages {
             return invalid(format!(
                 "they name page {}, but the pool has {pages} pages",
@@ -71,7 +90,7 @@ fn check_copies(copies: &[PageCopy], [pages, _, page_size, _]: [usize; 4]) -> Re
             ));
         }
         if rows as usize > page_size {
-            return invalid(format!("one has {rows} rows, but a page has {page_size}"));
+            return invalid(format!("one has {rows} slots, but a page has {page_size}"));
         }
         if targets.binary_search(&from).is_ok() {
             return invalid(format!("page {from} is both read and written"));

@@ -6,6 +6,7 @@ use crate::{Attention, View, ViewMut};
 /// A gradient has the type and shape of its tensor, and any strides. Every element of an output
 /// is written, never added to, with zeros for padding and for what no row sees.
 #[derive(Debug)]
+#[must_use]
 pub struct Gradients<'a> {
     pub(crate) inputs: [View<'a>; 3],
     pub(crate) out: View<'a>,
@@ -67,6 +68,7 @@ impl<'a> Gradients<'a> {
     /// # Panics
     ///
     /// If there is no such tensor.
+    #[doc(hidden)]
     pub fn d_tensor<T>(self, options: &Attention<T>, index: usize, gradient: ViewMut<'a>) -> Self {
         self.with(options.tensors[index].0, gradient)
     }

@@ -7,6 +7,7 @@ use crate::{Error, Result, limits};
 ///
 /// A hint that cannot be followed is an [`Error::UnusableHint`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[must_use]
 pub struct Hints {
     family: Option<String>,
     tile: Option<(usize, usize)>,
@@ -63,10 +64,10 @@ impl Capacity {
         limits::check("for this capacity, the number of sequences", sequences, self.sequences)?;
         limits::check(
             "for this capacity, the longest query",
-            problem.longest_query(),
+            problem.longest_rows(),
             self.queries,
         )?;
-        limits::check("for this capacity, the most keys", problem.longest_keys(), self.keys)
+        limits::check("for this capacity, the most keys", problem.longest_kv_len(), self.keys)
     }
 }
 
@@ -150,6 +151,13 @@ impl Hints {
     /// The largest batch that the plan must be able to take.
     pub fn capacity(&self) -> Option<Capacity> {
         self.capacity
+    }
+
+    /// That capacity, or else the least one that holds `problem`.
+    #[doc(hidden)]
+    pub fn capacity_for(&self, problem: &Problem) -> Capacity {
+        let (queries, keys) = (problem.longest_rows(), problem.longest_kv_len());
+        self.capacity.unwrap_or(Capacity::new(problem.sequences().len(), queries, keys))
     }
 
     /// Whether the same bits on every run are asked for.
@@ -259,6 +267,14 @@ impl Choice {
     pub fn with_splits(mut self, splits: usize) -> Self {
         self.splits = splits;
         self
+    }
+
+    /// Records a schedule whose splitting followed `hints`, and cut some row's keys into `splits`.
+    /// The kernel must be batch invariant if they ask for that.
+    #[doc(hidden)]
+    pub fn following(self, hints: &Hints, splits: usize) -> Self {
+        let splits = hints.splits.unwrap_or(splits);
+        Self { splits, is_batch_invariant: hints.is_batch_invariant, ..self }
     }
 
     /// Records the bytes of shared memory for one block of threads.

@@ -19,9 +19,11 @@ mod costs;
 mod dtype;
 mod error;
 pub mod expr;
-pub mod fusion;
+
 mod gradients;
 mod hints;
+#[doc(hidden)]
+pub mod internal;
 pub mod ir;
 mod layout;
 pub mod limits;
@@ -39,7 +41,8 @@ mod view;
 pub use append::rope::{Pairing, Rope};
 pub use append::{Append, AppendPlan, AppendTensors, Pool};
 pub use attention::Attention;
-pub use backend::{AttentionBackend, Feature, Features};
+pub use backend::contract::AttentionBackend;
+pub use backend::features::{Feature, Features};
 pub use cache::{CacheConfig, KvCache, SequenceId, Step};
 pub use copy::{CopyPlan, PageCopy, copy_pages};
 pub use costs::TileCosts;

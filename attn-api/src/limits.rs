@@ -3,7 +3,7 @@
 //! Positions are 32-bit inside kernels. These limits keep every sum of a position, an offset and a
 //! window bound in range. Element offsets are 64-bit and have no limit of their own.
 
-use crate::{Error, Result};
+pub(crate) use crate::internal::check_limit as check;
 
 /// Positions in one tensor or cache, and the size of a query offset.
 pub const MAX_LENGTH: usize = 1 << 28;
@@ -11,8 +11,8 @@ pub const MAX_LENGTH: usize = 1 << 28;
 pub const MAX_SEQUENCES: usize = 1 << 24;
 /// Query heads.
 pub const MAX_HEADS: usize = 1 << 20;
-/// Features of a row that is appended or merged.
-pub const MAX_FEATURES: usize = 1 << 16;
+/// The head size of a row that is appended or merged. Attention has each backend's own limit.
+pub const MAX_ROW_SIZE: usize = 1 << 16;
 /// Layers of one cache.
 pub const MAX_LAYERS: usize = 1 << 16;
 /// Query rows over all sequences and heads.
@@ -26,10 +26,3 @@ pub const MAX_OPERATIONS: usize = 512;
 pub const MAX_EXPRESSION_TENSORS: usize = 16;
 /// Entries in one table.
 pub const MAX_TABLE_LENGTH: usize = 1 << 28;
-
-pub(crate) fn check(what: &'static str, value: usize, limit: usize) -> Result<()> {
-    if value > limit {
-        return Err(Error::LimitExceeded { what, value, limit });
-    }
-    Ok(())
-}

@@ -87,7 +87,7 @@ impl<M: SparseMask + ?Sized> SparseMask for Arc<M> {
 }
 
 /// The result of [`SparseMask::and`], [`or`](SparseMask::or) or [`not`](SparseMask::not).
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct CombinedMask {
     /// `None` past the limit, where a chain is refused anyway and would be too deep to drop.
     parts: Option<Combination>,
@@ -104,7 +104,7 @@ impl CombinedMask {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 enum Combination {
     And(Arc<dyn SparseMask>, Arc<dyn SparseMask>),
     Or(Arc<dyn SparseMask>, Arc<dyn SparseMask>),
@@ -160,6 +160,7 @@ pub struct Region {
 
 impl Region {
     /// The scores of these query heads, rows and keys.
+    #[doc(hidden)]
     pub fn new(
         sequence: Sequence,
         heads: Range<usize>,

@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::ptr::NonNull;
 use std::task::{Context, Poll};
 
+use crate::internal::try_with_capacity;
 use crate::{Error, Result};
 
 /// A block of memory on some device.
@@ -49,13 +50,6 @@ impl<T> Future for Readback<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         self.0.as_mut().poll(context)
     }
-}
-
-pub(crate) fn try_with_capacity<T>(len: usize) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    let bytes = len.saturating_mul(size_of::<T>());
-    values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
-    Ok(values)
 }
 
 /// Zeroed host memory that starts on a cache line.

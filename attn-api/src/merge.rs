@@ -9,6 +9,7 @@ use crate::{AttentionBackend, DType, Feature, Result, View, ViewMut, limits};
 
 /// The inputs and outputs of a [`merge`].
 #[derive(Debug)]
+#[must_use]
 pub struct MergeTensors<'a> {
     parts: [[View<'a>; 2]; 2],
     out: ViewMut<'a>,
@@ -34,7 +35,7 @@ impl<'a> MergeTensors<'a> {
             [batch, 0, rows, features] => [batch, 0, rows, features],
             _ => four_axes("out", &self.out.layout())?,
         };
-        limits::check("the number of features", shape[3], limits::MAX_FEATURES)?;
+        limits::check("the number of features", shape[3], limits::MAX_ROW_SIZE)?;
         limits::check("the number of query rows", shape[..3].iter().product(), limits::MAX_ROWS)?;
         let mut views = Views::default();
         let mut part = |[out_name, lse_name]: [&'static str; 2], [out, lse]: [View<'a>; 2]| {
@@ -104,6 +105,7 @@ pub struct MergeProblem {
 
 impl MergeProblem {
     /// Checks the tensors, which may be placeholders, with no backend.
+    #[doc(hidden)]
     pub fn new(tensors: MergeTensors<'_>) -> Result<Self> {
         Ok(tensors.checked()?.0)
     }

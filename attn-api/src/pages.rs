@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
+use crate::internal::try_with_capacity;
 use crate::limits::{self, MAX_LENGTH, MAX_SEQUENCES, MAX_TABLE_LENGTH};
-use crate::memory::try_with_capacity;
 use crate::{Error, Result};
 
 /// The pages that hold each sequence's keys, and how many keys it has.

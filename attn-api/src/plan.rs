@@ -86,7 +86,7 @@ impl Plan {
         hints: &Hints,
     ) -> Result<Self> {
         hints.validate()?;
-        check_features(&**backend, problem)?;
+        backend.features().check(backend.name(), problem)?;
         let unusable = |reason: &str| Error::UnusableHint {
             backend: backend.name().into(),
             reason: reason.into(),
@@ -122,7 +122,7 @@ impl Plan {
             return Err(unusable(&reason));
         }
         let bytes = if hints.borrows_workspace { 0 } else { prepared.workspace_bytes };
-        let workspace = (bytes > 0).then(|| Tensor::zeros(&**backend, DType::Bool, &[bytes]));
+        let workspace = (bytes > 0).then(|| Tensor::zeros(backend, DType::Bool, &[bytes]));
         Ok(Self {
             backend: backend.clone(),
             hints: hints.clone(),
@@ -209,13 +209,8 @@ impl fmt::Debug for Plan {
 }
 
 pub(crate) fn check_support(backend: &dyn AttentionBackend, call: &Call<'_>) -> Result<()> {
-    check_features(backend, &call.problem)?;
+    backend.features().check(backend.name(), &call.problem)?;
     check_reach(backend, call.views())
-}
-
-fn check_features(backend: &dyn AttentionBackend, problem: &Problem) -> Result<()> {
-    let lacking = backend.features().lacking(problem);
-    lacking.map_or(Ok(()), |what| Err(Error::Unsupported { backend: backend.name().into(), what }))
 }
 
 pub(crate) fn mismatch((what, tensor): (&str, Option<&str>)) -> Result<()> {

@@ -52,6 +52,7 @@ impl PlanCache {
     }
 
     /// The plan that was last run, with the number of plans that the cache had made before it.
+    #[doc(hidden)]
     pub fn last_used(&self) -> Option<(u64, &Plan)> {
         self.newest_first.front().map(|(_, plan, serial)| (*serial, plan))
     }

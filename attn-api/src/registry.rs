@@ -16,6 +16,7 @@ pub use inventory;
 type Opened = Result<Arc<dyn AttentionBackend>>;
 
 /// A backend that may or may not have a device here.
+#[derive(Debug)]
 pub struct Registration {
     name: &'static str,
     priority: i32,

@@ -1,6 +1,7 @@
 use std::fmt;
+use std::sync::Arc;
 
-use crate::memory::try_with_capacity;
+use crate::internal::try_with_capacity;
 use crate::{
     AttentionBackend, DType, Element, Error, Layout, Memory, Readback, Result, View, ViewMut,
 };
@@ -13,14 +14,18 @@ pub struct Tensor {
 
 impl Tensor {
     /// Allocates a tensor of zeros.
-    pub fn zeros(backend: &dyn AttentionBackend, dtype: DType, shape: &[usize]) -> Result<Self> {
+    pub fn zeros(
+        backend: &Arc<dyn AttentionBackend>,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Self> {
         let layout = Layout::new(dtype, shape)?;
         Self::owning(backend.allocate(layout.byte_len())?, layout)
     }
 
     /// Copies row-major values to the backend's device.
     pub fn from_slice<T: Element>(
-        backend: &dyn AttentionBackend,
+        backend: &Arc<dyn AttentionBackend>,
         values: &[T],
         shape: &[usize],
     ) -> Result<Self> {
@@ -30,7 +35,7 @@ impl Tensor {
 
     /// Rounds row-major values to `dtype`, and copies them to the backend's device.
     pub fn from_f32(
-        backend: &dyn AttentionBackend,
+        backend: &Arc<dyn AttentionBackend>,
         dtype: DType,
         values: &[f32],
         shape: &[usize],

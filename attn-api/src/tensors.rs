@@ -2,6 +2,7 @@ use crate::{View, ViewMut};
 
 /// The inputs and outputs of one call, each logically `[batch, head, position, feature]`.
 #[derive(Debug)]
+#[must_use]
 pub struct Tensors<'a> {
     pub(crate) q: View<'a>,
     pub(crate) k: View<'a>,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use attn_api::backend::{Problem, Sequence};
 use attn_api::ir::{Point, Scalar};
 use attn_api::{Coverage, DType, Region, SparseMask, View};
-use attn_sparse::Classifier;
+use attn_sparse::internal::Classifier;
 use attn_sparse::schedule::{Schedule, Splitting, Tiling};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};

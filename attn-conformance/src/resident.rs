@@ -89,8 +89,7 @@ struct Results {
 impl Results {
     fn poisoned(backend: &dyn AttentionBackend, case: &Case) -> Result<Self> {
         let shape = case.out_shape();
-        let has_lse = case.has_backward()
-            || case.wants_lse && backend.features().list().contains(&Feature::Lse);
+        let has_lse = case.has_backward() || case.wants_lse && backend.features().has(Feature::Lse);
         let lse = || Placed::output(backend, DType::F32, &shape[..3], case.storage_of("lse"));
         Ok(Self {
             out: Placed::output(backend, case.out_dtype, &shape, case.storage_of("out"))?,
@@ -227,13 +226,17 @@ impl Resident {
     /// What the backend's feature list lacks for this case.
     pub(crate) fn lacking(&mut self) -> Result<Option<String>> {
         let features = self.backend.features();
+        let lacking = |problem: &Problem| match features.check("", problem) {
+            Err(attn_api::Error::Unsupported { what, .. }) => Some(what),
+            _ => None,
+        };
         if self.case.has_backward() {
             let (attention, gradients) = self.backward_call()?;
             let problem = BackwardProblem::new(&attention, gradients)?;
-            return Ok(features.lacking(&problem));
+            return Ok(lacking(&problem));
         }
         let (attention, tensors) = self.call()?;
-        Ok(features.lacking(&Problem::new(&attention, tensors)?))
+        Ok(lacking(&Problem::new(&attention, tensors)?))
     }
 
     fn call(&mut self) -> attn_api::Result<(Attention<View<'_>>, Tensors<'_>)> {

@@ -32,9 +32,7 @@ impl CpuBackend {
 
     fn pick_family(&self, problem: &Problem, hints: &Hints) -> Result<(Box<dyn Family>, Choice)> {
         // The planning methods are public, so the check may not be left to the usual caller.
-        if let Some(what) = self.features().lacking(problem) {
-            return Err(unsupported(what));
-        }
+        self.features().check(NAME, problem)?;
         let asked = hints.family();
         let (name, family) = host_families()
             .find(|&(name, _)| asked.is_none_or(|asked| asked == name))
@@ -132,7 +130,7 @@ impl AttentionBackend for CpuBackend {
     }
 
     #[cfg(feature = "fusion")]
-    fn fusion(&self) -> Option<&dyn attn_api::fusion::FusionBackend> {
+    fn fusion(&self) -> Option<&dyn attn_api::backend::fusion::FusionBackend> {
         Some(self)
     }
 
@@ -144,14 +142,11 @@ impl AttentionBackend for CpuBackend {
         let (family, choice) = self.pick_family(problem, hints)?;
         let plan = Plan::new(problem, hints)?;
         let tiling = plan.schedule.tiling();
-        let splits = hints.splits().unwrap_or_else(|| plan.schedule.most_parts());
         // Fitted to `benches/sparsity.rs` with AVX2, where a panel of 24 rows trims its own keys.
         let mask_percent = if plan.rows <= crate::kernel::FEW_ROWS { 15 } else { 45 };
         let costs = attn_api::TileCosts::new(100, mask_percent, 64, 10).with_grain(24, 8);
-        let choice =
-            choice.with_tile(tiling.rows(), tiling.keys()).with_splits(splits).with_costs(costs);
-        let choice =
-            if hints.is_batch_invariant() { choice.with_batch_invariance() } else { choice };
+        let choice = choice.with_tile(tiling.rows(), tiling.keys()).with_costs(costs);
+        let choice = choice.following(hints, plan.schedule.most_splits());
         let bytes = plan.workspace_bytes;
         let run = move |call: Call<'_>| {
             family.forward(&plan, call);
@@ -163,9 +158,10 @@ impl AttentionBackend for CpuBackend {
     fn plan_backward(&self, problem: &BackwardProblem, hints: &Hints) -> Result<Prepared> {
         let (family, choice) = self.pick_family(problem, hints)?;
         let plan = BackwardPlan::new(problem, hints)?;
-        let splits = hints.splits().unwrap_or_else(|| plan.most_parts());
-        let choice =
-            choice.with_tile(plan.tiling().rows(), plan.tiling().keys()).with_splits(splits);
+
+        let choice = choice
+            .with_tile(plan.tiling().rows(), plan.tiling().keys())
+            .following(hints, plan.most_splits());
         let bytes = plan.workspace_bytes();
         let run = move |call: BackwardCall<'_>| {
             family.backward(&plan, call);

@@ -58,10 +58,7 @@ impl Plan {
         let mask = problem.mask().map(Compiled::new).transpose()?;
         let dropout = problem.dropout().map(|dropout| Compiled::new(dropout.keep())).transpose()?;
 
-        let distinct = if problem.is_uniform() { 1 } else { usize::MAX };
-        let (queries, keys) = problem.sequences().take(distinct).fold((0, 0), |most, sequence| {
-            (sequence.q_len().max(most.0), sequence.kv_len().max(most.1))
-        });
+        let (queries, keys) = (problem.longest_q_len(), problem.longest_kv_len());
         let tiling = tiling(problem, hints, keys)?;
         let rows = tiling.rows().min(queries.saturating_mul(tiling.folded_heads()));
 

@@ -89,11 +89,14 @@ DEVICE Item uniform_item(const Params& p, u32 index) {
     return item;
 }
 
-DEVICE Item find_item(const Params& p, u32 index) {
-    if (!HAS_MASK && !p.items) return uniform_item(p, index);
+DEVICE Item listed_item(const Params& p, u32 index) {
     Item item = p.items[index];
     if (HAS_MASK) item.tiles = p.lists[item.list].x;
     return item;
+}
+
+DEVICE Item find_item(const Params& p, u32 index) {
+    return !HAS_MASK && !p.items ? uniform_item(p, index) : listed_item(p, index);
 }
 
 // Walks an item's key tiles from the last to the first, so that the diagonal comes first.

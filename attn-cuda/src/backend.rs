@@ -3,10 +3,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use attn_api::backend::fusion::FusionBackend;
 use attn_api::backend::{
     AppendProblem, BackwardProblem, CopyProblem, MergeProblem, Prepared, PreparedOperation, Problem,
 };
-use attn_api::fusion::FusionBackend;
 use attn_api::{
     AttentionBackend, Error, Feature, Features, Hints, Layout, Memory, Result, View, ViewMut,
 };
@@ -16,7 +16,7 @@ use crate::device::Device;
 use crate::errors::DriverResult;
 use crate::fusion::LazyBlas;
 use crate::select::{self, Family};
-use crate::{CudaMemory, Graph, NAME, launch, timing};
+use crate::{CudaGraph, CudaMemory, NAME, launch, timing};
 
 /// Attention on one NVIDIA GPU, in the order of one stream.
 ///
@@ -59,7 +59,7 @@ impl CudaBackend {
         CudaMemory::borrowed(&self.stream, pointer, bytes)
     }
 
-    /// Enqueues a copy of `bytes` over a tensor with no gaps, such as an input of a [`Graph`].
+    /// Enqueues a copy of `bytes` over a tensor with no gaps, such as an input of a [`CudaGraph`].
     pub fn write(&self, target: ViewMut<'_>, bytes: &[u8]) -> Result<()> {
         let (view, layout) = (target.as_view(), target.layout());
         let (memory, offset) = CudaMemory::behind(&view, &self.stream)
@@ -81,8 +81,8 @@ impl CudaBackend {
     ///
     /// The graph keeps each run's tensors and scalars. To change lengths and page tables between
     /// replays, plan [with a capacity](Hints::with_capacity) and [update](attn_api::Plan::update).
-    pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        Graph::capture(&self.stream, work)
+    pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<CudaGraph> {
+        CudaGraph::capture(&self.stream, work)
     }
 
     /// Waits for all that was enqueued, and reports any failure in it.
@@ -91,7 +91,8 @@ impl CudaBackend {
     }
 }
 
-pub(crate) fn features() -> Features {
+/// What every device supports.
+pub fn features() -> Features {
     use Feature::*;
     let inputs = [F32, F16, BF16, F8E4M3];
     let options = [

@@ -46,14 +46,14 @@ pub(crate) fn note_use(stream: &Arc<CudaStream>, region: &Arc<Region>) {
 }
 
 /// Runs that [`CudaBackend::capture`](crate::CudaBackend::capture) recorded.
-pub struct Graph {
+pub struct CudaGraph {
     stream: Arc<CudaStream>,
     executable: sys::CUgraphExec,
     regions: Vec<Weak<Region>>,
 }
 
 // SAFETY: the driver lets any thread use a graph, one at a time, and every use takes `&mut self`.
-unsafe impl Send for Graph {}
+unsafe impl Send for CudaGraph {}
 
 /// A graph as the capture leaves it, before it can run.
 struct Captured(sys::CUgraph);
@@ -83,7 +83,7 @@ impl Drop for Recorder {
     }
 }
 
-impl Graph {
+impl CudaGraph {
     pub(crate) fn capture(
         stream: &Arc<CudaStream>,
         work: impl FnOnce() -> Result<()>,
@@ -137,15 +137,15 @@ fn refuse_while_recording() -> Result<()> {
     }
 }
 
-impl Drop for Graph {
+impl Drop for CudaGraph {
     fn drop(&mut self) {
         // SAFETY: this is its only owner, and the driver waits for replays that are still running.
         let _ = unsafe { result::graph::exec_destroy(self.executable) };
     }
 }
 
-impl fmt::Debug for Graph {
+impl fmt::Debug for CudaGraph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Graph(over {} buffers)", self.regions.len())
+        write!(f, "CudaGraph(over {} buffers)", self.regions.len())
     }
 }

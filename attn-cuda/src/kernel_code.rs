@@ -1,5 +1,5 @@
+use attn_api::backend::fusion::Job;
 use attn_api::backend::{BackwardProblem, Problem};
-use attn_api::fusion::Job;
 use attn_api::{Choice, Hints, Result};
 
 use crate::compiler::Compiled;

@@ -24,9 +24,16 @@ mod select;
 mod timing;
 
 pub use backend::CudaBackend;
-pub use graph::Graph;
-pub use kernel_code::KernelCode;
+pub use graph::CudaGraph;
+
 pub use memory::CudaMemory;
+
+/// What attn-kit's own crates share. It is no part of the API, and may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::backend::features;
+    pub use crate::kernel_code::KernelCode;
+}
 
 const NAME: &str = "cuda";
 

@@ -2,7 +2,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use attn_api::{Error, Memory, Readback, Result, View};
+use attn_api::{Memory, Readback, Result, View};
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, result};
 
 use crate::errors::DriverResult;
@@ -102,8 +102,7 @@ impl CudaMemory {
     }
 
     fn download(&self) -> Result<Vec<u8>> {
-        let mut copy = Vec::new();
-        copy.try_reserve_exact(self.bytes).map_err(|_| Error::OutOfMemory { bytes: self.bytes })?;
+        let mut copy = attn_api::internal::try_with_capacity(self.bytes)?;
         copy.resize(self.bytes, 0);
         let copied = self.stream.context().bind_to_thread().and_then(|()| {
             // SAFETY: both sides hold `self.bytes`, and a copy to pageable memory has finished

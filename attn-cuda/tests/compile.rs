@@ -10,7 +10,7 @@ use attn_api::{
     Attention, Capacity, DType, Error, Gradients, Hints, Layout, PageTables, Tensors, View, ViewMut,
 };
 use attn_conformance::FusedCase;
-use attn_cuda::KernelCode;
+use attn_cuda::internal::KernelCode;
 use attn_sparse::masks::Documents;
 
 #[derive(Clone, Copy, Debug)]

@@ -4,7 +4,7 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use attn_api::fusion::Activation;
+use attn_api::backend::fusion::Activation;
 use attn_api::{
     Append, AppendTensors, Attention, AttentionBackend, Capacity, DType, Error, Hints, PageTables,
     Pairing, Pool, Rope, Tensor, Tensors, View,
@@ -70,11 +70,10 @@ fn long_rows_keep_their_last_keys() {
         [(DType::F8E4M3, DType::F16), (DType::F16, DType::F16), (DType::F32, DType::F32)]
     {
         let filled = |value: f32, rows: usize| {
-            Tensor::from_f32(&*backend, dtype, &vec![value; rows * 128], &[1, 1, rows, 128])
-                .unwrap()
+            Tensor::from_f32(&backend, dtype, &vec![value; rows * 128], &[1, 1, rows, 128]).unwrap()
         };
         let (q, kv) = (filled(0.0, 256), filled(1.125, KEYS));
-        let mut out = Tensor::zeros(&*backend, out_type, &[1, 1, 256, 128]).unwrap();
+        let mut out = Tensor::zeros(&backend, out_type, &[1, 1, 256, 128]).unwrap();
         let attention = Attention::new();
         let tensors = Tensors::new(q.view(), kv.view(), kv.view(), out.view_mut());
         let mut plan =
@@ -123,9 +122,9 @@ impl Layer {
     const PAGES: usize = 400;
     const PAGE_SIZE: usize = 16;
 
-    fn new(cuda: &CudaBackend, tokens: usize) -> Self {
+    fn new(cuda: &Arc<CudaBackend>, tokens: usize) -> Self {
         let random = |shape: [usize; 4], seed| {
-            let mut tensor = Tensor::zeros(cuda, DType::BF16, &shape).unwrap();
+            let mut tensor = Tensor::zeros(&(cuda.clone() as _), DType::BF16, &shape).unwrap();
             cuda.write(tensor.view_mut(), &noise(shape.iter().product(), seed)).unwrap();
             tensor
         };
@@ -250,9 +249,8 @@ fn a_capture_that_fails_leaves_the_backend_working() {
 fn memory_of_the_host_or_of_another_stream_is_refused() {
     let (Some(backend), Some(other)) = (open(), open()) else { return };
     let shape = [1, 1, 1, 8];
-    let zeros = |backend: &Arc<dyn AttentionBackend>| {
-        Tensor::zeros(&**backend, DType::F32, &shape).unwrap()
-    };
+    let zeros =
+        |backend: &Arc<dyn AttentionBackend>| Tensor::zeros(backend, DType::F32, &shape).unwrap();
     let (ours, theirs, mut out) = (zeros(&backend), zeros(&other), zeros(&backend));
     for k in [theirs.view(), View::from_slice(&[0.0_f32; 8], &shape).unwrap()] {
         let result = Attention::new()

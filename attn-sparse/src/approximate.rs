@@ -105,7 +105,7 @@ impl Selector {
         let shape = self.mask_shape(attention, q, k)?;
         let fitting = self.keep.take().filter(|keep| keep.layout().shape() == shape);
         let mut keep =
-            fitting.map_or_else(|| Tensor::zeros(&*self.backend, DType::Bool, &shape), Ok)?;
+            fitting.map_or_else(|| Tensor::zeros(&self.backend, DType::Bool, &shape), Ok)?;
         let block = self.select_into(attention, q, k, keep.view_mut())?;
         Ok(attention.clone().block_mask(self.keep.insert(keep).view(), block))
     }

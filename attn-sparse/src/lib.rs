@@ -15,19 +15,21 @@ mod random;
 pub mod schedule;
 pub mod scores;
 
+use attn_api::internal::check_limit;
 use attn_api::{Error, Result};
 
-pub use classify::Classifier;
+use classify::Classifier;
 pub use pattern::Pattern;
 pub use picture::Picture;
 
-fn invalid<T>(option: &'static str, reason: impl Into<String>) -> Result<T> {
-    Err(Error::InvalidOption { option, reason: reason.into() })
+/// What attn-kit's own crates share. It is no part of the API, and may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::classify::Classifier;
+    pub use crate::schedule::classes::Class;
+    pub use crate::schedule::runs::{RunList, cut_list, even_sizes};
 }
 
-fn check_limit(what: &'static str, value: usize, limit: usize) -> Result<()> {
-    if value > limit {
-        return Err(Error::LimitExceeded { what, value, limit });
-    }
-    Ok(())
+fn invalid<T>(option: &'static str, reason: impl Into<String>) -> Result<T> {
+    Err(Error::InvalidOption { option, reason: reason.into() })
 }

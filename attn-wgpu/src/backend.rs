@@ -1,15 +1,15 @@
 use std::sync::Arc;
 
+use attn_api::backend::fusion::FusionBackend;
 use attn_api::backend::{
     AppendProblem, BackwardProblem, CopyProblem, MergeProblem, Prepared, PreparedOperation, Problem,
 };
-use attn_api::fusion::FusionBackend;
 use attn_api::{AttentionBackend, Error, Feature, Features, Hints, Memory, Result, View};
 
 use crate::capabilities::{self, Capabilities};
 use crate::context::Context;
 use crate::memory::DeviceMemory;
-use crate::{NAME, commands, operations, plan, shape, unavailable, unsupported};
+use crate::{NAME, commands, operations, plan, shape, unavailable};
 
 const MAX_HEAD_SIZE: usize = 576;
 
@@ -124,10 +124,17 @@ impl WgpuBackend {
         self.context.checked(|| commands::encode(&commands, encoder, None))?;
         Ok(value)
     }
+}
 
-    fn check_support(&self, problem: &Problem) -> Result<()> {
-        self.features().lacking(problem).map_or(Ok(()), |what| Err(unsupported(what)))
-    }
+/// What every device supports.
+pub fn features() -> Features {
+    use Feature::*;
+    let types = [F32, F16, BF16, F8E4M3];
+    let batches = [GroupedHeads, SequenceLengths, Ragged];
+    let options = [Band, MaskExpression, ScoreExpression, Sinks, Lse, BlockSelection];
+    let training = [Dropout, Backward];
+    let serving = [Paged, QuantisedKeys, InactiveHeads, Append, CopyPages, Merge];
+    Features::new([&types[..], &batches, &options, &training, &serving].concat(), MAX_HEAD_SIZE)
 }
 
 pub(crate) async fn fastest_adapter() -> Result<wgpu::Adapter> {
@@ -166,13 +173,7 @@ impl AttentionBackend for WgpuBackend {
     }
 
     fn features(&self) -> Features {
-        use Feature::*;
-        let types = [F32, F16, BF16, F8E4M3];
-        let batches = [GroupedHeads, SequenceLengths, Ragged];
-        let options = [Band, MaskExpression, ScoreExpression, Sinks, Lse, BlockSelection];
-        let training = [Dropout, Backward];
-        let serving = [Paged, QuantisedKeys, InactiveHeads, Append, CopyPages, Merge];
-        Features::new([&types[..], &batches, &options, &training, &serving].concat(), MAX_HEAD_SIZE)
+        features()
     }
 
     fn families(&self) -> Vec<&'static str> {
@@ -180,12 +181,12 @@ impl AttentionBackend for WgpuBackend {
     }
 
     fn plan(&self, problem: &Problem, hints: &Hints) -> Result<Prepared> {
-        self.check_support(problem)?;
+        self.features().check(NAME, problem)?;
         plan::forward(self, problem, hints)
     }
 
     fn plan_backward(&self, problem: &BackwardProblem, hints: &Hints) -> Result<Prepared> {
-        self.check_support(problem)?;
+        self.features().check(NAME, problem)?;
         plan::backward(self, problem, hints)
     }
 
@@ -238,6 +239,8 @@ impl AttentionBackend for WgpuBackend {
         _: usize,
         _: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<std::time::Duration>> {
-        Err(unsupported("timing in a browser, which cannot wait; time an awaited read instead"))
+        Err(crate::unsupported(
+            "timing in a browser, which cannot wait; time an awaited read instead",
+        ))
     }
 }

@@ -12,8 +12,8 @@
 //! # async fn example() -> attn_api::Result<()> {
 //! let gpu: Arc<dyn AttentionBackend> = Arc::new(WgpuBackend::request().await?);
 //! let shape = [1, 8, 512, 64];
-//! let x = Tensor::from_f32(&*gpu, DType::F16, &vec![0.5; 8 * 512 * 64], &shape)?;
-//! let mut out = Tensor::zeros(&*gpu, DType::F16, &shape)?;
+//! let x = Tensor::from_f32(&gpu, DType::F16, &vec![0.5; 8 * 512 * 64], &shape)?;
+//! let mut out = Tensor::zeros(&gpu, DType::F16, &shape)?;
 //!
 //! let tensors = Tensors::new(x.view(), x.view(), x.view(), out.view_mut());
 //! Attention::new().causal().run(&gpu, tensors)?;
@@ -45,6 +45,12 @@ pub use backend::WgpuBackend;
 pub use wgpu;
 
 use attn_api::Error;
+
+/// What attn-kit's own crates share. It is no part of the API, and may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::backend::features;
+}
 
 const NAME: &str = "wgpu";
 

@@ -31,7 +31,7 @@ impl Model {
             pages,
         );
         let rope = Rope::new(Pairing::Halves, size, config.rope_theta.into());
-        let mut cache = KvCache::new(&shape.page_size(PAGE_SIZE).rope(rope), &self.device)?;
+        let mut cache = KvCache::new(&self.device, &shape.page_size(PAGE_SIZE).rope(rope))?;
         cache.set_hints(Hints::new().with_batch_invariance());
         Ok(cache)
     }

@@ -28,12 +28,9 @@ pub struct Layer {
 impl Layer {
     pub fn new(backend: &Backend, qkv: &[candle_core::Tensor; 3]) -> Result<Self> {
         let [q, k, v] = qkv.each_ref().map(|x| -> Result<Tensor> {
-            Ok(Tensor::from_slice(&**backend, &x.flatten_all()?.to_vec1::<f32>()?, x.dims())?)
+            Ok(Tensor::from_slice(backend, &x.flatten_all()?.to_vec1::<f32>()?, x.dims())?)
         });
-        Ok(Self {
-            inputs: [q?, k?, v?],
-            out: Tensor::zeros(&**backend, DType::F32, qkv[0].dims())?,
-        })
+        Ok(Self { inputs: [q?, k?, v?], out: Tensor::zeros(backend, DType::F32, qkv[0].dims())? })
     }
 
     pub fn inputs(&self) -> [View<'_>; 3] {

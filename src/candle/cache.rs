@@ -23,7 +23,7 @@ pub struct KvCache {
 
 impl KvCache {
     /// Allocates every page.
-    pub fn new(config: &CacheConfig, device: &Device) -> Result<Self> {
+    pub fn new(device: &Device, config: &CacheConfig) -> Result<Self> {
         let lender = Lender::new(device).map_err(refusal)?;
         let cache = attn_api::KvCache::new(&lender.backend(), config).map_err(refusal)?;
         Ok(Self { cache, lender, device: device.clone(), tracked: None })

@@ -20,8 +20,8 @@ use attn_api::{Error, Gradients, Hints, Layout, View, ViewMut};
 use candle_core::{Result, Storage, Tensor};
 
 use super::handover::Handover;
-use super::layouts::{self, Input, Outputs};
-use super::lender::Lender;
+use super::layouts::{self, Outputs};
+use super::route::Route;
 use super::{Attention, refusal};
 
 static IS_DETERMINISTIC: AtomicBool = AtomicBool::new(false);
@@ -42,16 +42,13 @@ pub(super) fn is_tracked(attention: &Attention, qkv: [&Tensor; 3]) -> bool {
     qkv.iter().any(|tensor| tensor.track_op()) || trained(attention).next().is_some()
 }
 
-/// Runs a pass on another device or under other hints, and gives a gradient for each layout.
-pub(super) type Elsewhere = Box<dyn Fn(&Pass<'_>, &[Layout]) -> Result<Vec<Storage>> + Send + Sync>;
-
 /// What the operations of one call share.
 struct Saved {
     attention: Attention,
     qkv: [Tensor; 3],
     is_transposed: bool,
     with_lse: bool,
-    elsewhere: Option<Elsewhere>,
+    route: Route,
     /// The output and its gradient, for the core.
     output: Mailbox<[Tensor; 2]>,
     /// The gradients of `v` and of the trained options, in order, for the links.
@@ -86,14 +83,14 @@ pub(super) fn track(
     outputs: &Outputs,
     (out, lse): (Storage, Storage),
     with_lse: bool,
-    elsewhere: Option<Elsewhere>,
+    route: &Route,
 ) -> Result<(Tensor, Option<Tensor>)> {
     let saved = Arc::new(Saved {
         attention: attention.clone(),
         qkv: qkv.map(Tensor::clone),
         is_transposed: outputs.is_transposed,
         with_lse,
-        elsewhere,
+        route: route.clone(),
         output: Mailbox::new(),
         linked: (0..=trained(attention).count()).map(|_| Mailbox::new()).collect(),
     });
@@ -151,10 +148,7 @@ impl Saved {
         let d_lse = self.with_lse.then(|| d_lse.clone());
         let pass = Pass { attention: &self.attention, qkv: &self.qkv, results, d_lse };
         let layouts = pass.layouts().map_err(refusal)?;
-        let mut gradients = match &self.elsewhere {
-            Some(run) => run(&pass, &layouts)?.into_iter(),
-            None => pass.run(&layouts, false).map_err(refusal)?.into_iter(),
-        };
+        let mut gradients = pass.run(&self.route, &layouts)?.into_iter();
         let mut next = |operand| finished(gradients.next().expect("one each"), operand, lse);
         let (dq, dk) = (next(operands[0])?, next(operands[1])?);
         if trained(&self.attention).next().is_none() {
@@ -166,8 +160,8 @@ impl Saved {
 }
 
 /// One run of the backward kernel.
-pub(super) struct Pass<'a> {
-    pub(super) attention: &'a Attention,
+struct Pass<'a> {
+    attention: &'a Attention,
     qkv: &'a [Tensor; 3],
     /// The output, the LSE and the output's gradient.
     results: [Tensor; 3],
@@ -190,42 +184,24 @@ impl Pass<'_> {
         inputs.chain(options).map(layout).collect()
     }
 
-    pub(super) fn run(
-        &self,
-        layouts: &[Layout],
-        is_hinted: bool,
-    ) -> attn_api::Result<Vec<Storage>> {
-        let is_deterministic = is_hinted || IS_DETERMINISTIC.load(Ordering::Relaxed);
+    fn run(&self, route: &Route, layouts: &[Layout]) -> Result<Vec<Storage>> {
+        let is_deterministic =
+            route.hints.is_deterministic() || IS_DETERMINISTIC.load(Ordering::Relaxed);
         let hints = if is_deterministic { Hints::new().with_determinism() } else { Hints::new() };
-        Lender::shared(self.qkv[0].device(), |lender, plans| {
-            lender.fill_with(
-                self.attention,
-                self.inputs()?,
-                layouts,
-                |attention, inputs, outputs| {
-                    plans.run_backward(
-                        &lender.backend(),
-                        attention,
-                        self.call(inputs, outputs),
-                        &hints,
-                    )
-                },
-            )
-        })
-    }
-
-    /// The tensors that [`call`](Self::call) wants views of.
-    pub(super) fn tensors(&self) -> impl Iterator<Item = (&'static str, &Tensor)> {
         let names = ["q", "k", "v", "out", "lse", "d_out", "d_lse"];
-        names.into_iter().zip(self.qkv.iter().chain(&self.results).chain(&self.d_lse))
+        let tensors = self.qkv.iter().chain(&self.results).chain(&self.d_lse);
+        route.fill(
+            self.attention,
+            &Vec::from_iter(names.into_iter().zip(tensors)),
+            layouts,
+            |run| {
+                let gradients = self.call(run.inputs, run.outputs);
+                run.plans.run_backward(run.backend, run.attention, gradients, &hints)
+            },
+        )
     }
 
-    fn inputs(&self) -> attn_api::Result<Vec<Input<'_>>> {
-        self.tensors().map(|(name, tensor)| Input::new(name, tensor)).collect()
-    }
-
-    /// Takes views of the [`tensors`](Self::tensors), and of one output for each layout.
-    pub(super) fn call<'v>(&self, inputs: &[View<'v>], outputs: Vec<ViewMut<'v>>) -> Gradients<'v> {
+    fn call<'v>(&self, inputs: &[View<'v>], outputs: Vec<ViewMut<'v>>) -> Gradients<'v> {
         let mut outputs = outputs.into_iter();
         let d_inputs = [(); 3].map(|()| outputs.next().expect("q, k and v each have a layout"));
         let qkv = [inputs[0], inputs[1], inputs[2]];

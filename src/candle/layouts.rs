@@ -24,10 +24,6 @@ impl<'a> Input<'a> {
         let layout = Layout::strided(dtype, shape, &strides[..shape.len()], own.start_offset())?;
         Ok(Self { storage, layout })
     }
-
-    pub(super) fn qkv([q, k, v]: [&'a Tensor; 3]) -> Result<[Self; 3]> {
-        Ok([Self::new("q", q)?, Self::new("k", k)?, Self::new("v", v)?])
-    }
 }
 
 pub(super) fn dtype(name: &'static str, tensor: &Tensor) -> Result<DType> {

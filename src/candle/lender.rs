@@ -29,7 +29,7 @@ impl Lender {
             Device::Cuda(_) => unavailable("cuda", "turn on attn-kit's feature `candle-cuda`"),
             Device::Metal(_) => unavailable(
                 "metal",
-                "Metal tensors have no fused kernel; `forward_composed` runs them, in quadratic memory",
+                "Metal tensors have no fused kernel; `composed` runs them, in quadratic memory",
             ),
         }
     }

@@ -15,6 +15,8 @@
 
 mod cache;
 mod composed;
+#[cfg(not(target_arch = "wasm32"))]
+mod copied;
 mod cpu;
 #[cfg(feature = "candle-cuda")]
 mod cuda;
@@ -26,11 +28,10 @@ mod handover;
 mod layouts;
 mod lender;
 mod merge;
+mod route;
 mod selector;
-#[cfg(feature = "wgpu")]
-mod wgpu;
 
-use attn_api::{Error, Hints, Tensors};
+use attn_api::{Error, Hints};
 use candle_core::{Device, Result, Tensor};
 
 pub use cache::{KvCache, Step};
@@ -39,12 +40,11 @@ use error::refusal;
 #[cfg(feature = "fusion")]
 pub(crate) use fusion::FusionDevice;
 pub use gradient::set_deterministic;
-use layouts::{Input, Outputs};
-use lender::Lender;
+
 pub use merge::merge;
+use route::Route;
+pub use route::Routed;
 pub use selector::Selector;
-#[cfg(feature = "wgpu")]
-pub use wgpu::ForwardCopied;
 
 /// The options of a problem over candle tensors. Run it with [`Forward`].
 ///
@@ -71,31 +71,25 @@ pub trait Forward: sealed::Sealed {
     /// `[B, Hq, Lq]`.
     fn forward_with_lse(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)>;
 
-    /// [`forward`](Self::forward) following `hints`, such as batch invariance or shared prefixes.
-    /// Of them, the backward pass follows determinism alone.
-    fn forward_with_hints(
-        &self,
-        q: &Tensor,
-        k: &Tensor,
-        v: &Tensor,
-        hints: &Hints,
-    ) -> Result<Tensor>;
+    /// Follows `hints`, such as batch invariance or shared prefixes. Of them, the backward pass
+    /// follows determinism alone.
+    fn hinted(&self, hints: &Hints) -> Routed<'_>;
 
-    /// The output, from candle's own operations, for devices with no fused kernel such as Metal.
+    /// Runs on any backend, such as `wgpu` or one of your own, which candle has no device for.
+    ///
+    /// **Every call copies** each input to that backend through host memory, waits, and copies the
+    /// results back to the device of `q`. That pays for long prompts, and not for decoding. The
+    /// backward pass copies too.
+    #[cfg(not(target_arch = "wasm32"))]
+    fn copied_to(&self, backend: &std::sync::Arc<dyn attn_api::AttentionBackend>) -> Routed<'_>;
+
+    /// Runs as candle's own operations, for devices with no fused kernel such as Metal.
     ///
     /// **Its memory is quadratic:** it holds several f32 tensors of `Hq * Lq * Lk` elements, and it
     /// computes hidden scores too. It refuses expressions that apply integer division, bit
     /// operations or `to_i32` to a score or to a value read from a tensor. It has no dropout, and a
     /// gradient through it is an error.
-    fn forward_composed(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor>;
-
-    /// [`forward_composed`](Self::forward_composed), and the LSE.
-    fn forward_composed_with_lse(
-        &self,
-        q: &Tensor,
-        k: &Tensor,
-        v: &Tensor,
-    ) -> Result<(Tensor, Tensor)>;
+    fn composed(&self) -> Routed<'_>;
 }
 
 mod sealed {
@@ -105,68 +99,26 @@ mod sealed {
 
 impl Forward for Attention {
     fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
-        self.forward_with_hints(q, k, v, &Hints::new())
-    }
-
-    fn forward_with_hints(
-        &self,
-        q: &Tensor,
-        k: &Tensor,
-        v: &Tensor,
-        hints: &Hints,
-    ) -> Result<Tensor> {
-        Ok(fused(self, [q, k, v], false, hints)?.0)
+        self.hinted(&Hints::new()).forward(q, k, v)
     }
 
     fn forward_with_lse(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
-        let (out, lse) = fused(self, [q, k, v], true, &Hints::new())?;
-        Ok((out, lse.expect("it was asked for")))
+        self.hinted(&Hints::new()).forward_with_lse(q, k, v)
     }
 
-    fn forward_composed(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
-        Ok(self.forward_composed_with_lse(q, k, v)?.0)
+    fn hinted(&self, hints: &Hints) -> Routed<'_> {
+        Routed { attention: self, route: Some(Route { hints: hints.clone(), copied_to: None }) }
     }
 
-    fn forward_composed_with_lse(
-        &self,
-        q: &Tensor,
-        k: &Tensor,
-        v: &Tensor,
-    ) -> Result<(Tensor, Tensor)> {
-        check_devices(self, [q, k, v])?;
-        let (out, lse) = composed::run(self, [q, k, v])?;
-        let inputs = inputs(self, [q, k, v]).map(|(_, tensor)| tensor);
-        Ok(handover::without_gradients(inputs, [out, lse])?.into())
+    #[cfg(not(target_arch = "wasm32"))]
+    fn copied_to(&self, backend: &std::sync::Arc<dyn attn_api::AttentionBackend>) -> Routed<'_> {
+        let route = Route { hints: Hints::new(), copied_to: Some(backend.clone()) };
+        Routed { attention: self, route: Some(route) }
     }
-}
 
-fn fused(
-    attention: &Attention,
-    qkv: [&Tensor; 3],
-    with_lse: bool,
-    hints: &Hints,
-) -> Result<(Tensor, Option<Tensor>)> {
-    check_devices(attention, qkv)?;
-    let is_tracked = gradient::is_tracked(attention, qkv);
-    let outputs = Outputs::new(attention, qkv, with_lse || is_tracked).map_err(refusal)?;
-    let filled = Lender::shared(qkv[0].device(), |lender, plans| {
-        let inputs = Input::qkv(qkv)?.into();
-        lender.fill_with(attention, inputs, &outputs.layouts(), |attention, qkv, mut results| {
-            let tensors = Tensors::new(qkv[0], qkv[1], qkv[2], results.remove(0));
-            let tensors = results.into_iter().fold(tensors, Tensors::lse);
-            plans.run_with(&lender.backend(), attention, tensors, hints)
-        })
-    });
-    let mut filled = filled.map_err(refusal)?;
-    if !is_tracked {
-        return outputs.tensors(filled);
+    fn composed(&self) -> Routed<'_> {
+        Routed { attention: self, route: None }
     }
-    let results = (filled.remove(0), filled.remove(0));
-    let deterministic = hints.is_deterministic().then(|| -> gradient::Elsewhere {
-        Box::new(|pass, layouts| pass.run(layouts, true).map_err(refusal))
-    });
-    let (out, lse) = gradient::track(attention, qkv, &outputs, results, with_lse, deterministic)?;
-    Ok((outputs.logical(out)?, lse))
 }
 
 /// Every tensor of a call, with its role.

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use attn_api::AttentionBackend;
-use attn_api::fusion::Rates;
+use attn_api::backend::fusion::Rates;
 use attn_api::ir::{BinaryOp, UnaryOp};
 
 use super::Result;

@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use attn_api::fusion::Rates;
+use attn_api::backend::fusion::Rates;
 use attn_api::{AttentionBackend, DType};
 
 use super::canonical::{Canonical, fragile_quotients};

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::{self, Write};
 
-use attn_api::fusion::Rates;
+use attn_api::backend::fusion::Rates;
 
 use super::node::Id;
 use super::{Compiled, Result};

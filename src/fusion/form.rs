@@ -1,6 +1,6 @@
 //! Linear index arithmetic, which is how fusion sees through reshapes, transposes and broadcasts.
 
-use attn_api::fusion::MAX_AXES;
+use attn_api::backend::fusion::MAX_AXES;
 
 use super::dim::Dim;
 

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use attn_api::fusion::Rates;
+use attn_api::backend::fusion::Rates;
 use attn_api::{AttentionBackend, Layout, View};
 
 use super::Result;

@@ -35,8 +35,7 @@ mod node;
 mod pattern;
 mod run;
 
-pub use attn_api::fusion as backend;
-pub use attn_api::fusion::Rates;
+pub use attn_api::backend::fusion::Rates;
 pub use dim::{Dim, Shape};
 pub use engine::{Engine, PatternTotals, Totals};
 pub use error::{Error, Result};

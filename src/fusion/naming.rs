@@ -1,6 +1,6 @@
 //! Names a group after the formula in it.
 
-use attn_api::fusion::Activation;
+use attn_api::backend::fusion::Activation;
 use attn_api::ir::{BinaryOp, UnaryOp};
 
 use super::group::Group;

@@ -3,7 +3,7 @@
 use std::ops::Index;
 
 use attn_api::DType;
-use attn_api::fusion::Activation;
+use attn_api::backend::fusion::Activation;
 use attn_api::ir::{BinaryOp, Scalar, Type, UnaryOp};
 
 use super::dim::Dim;

@@ -12,7 +12,7 @@ const SIZES: [usize; 6] = [2, 4, 2, 7, 10, 8];
 
 #[track_caller]
 fn assert_same(attention: &Attention, [q, k, v]: &[Tensor; 3]) {
-    let got = attention.forward_composed_with_lse(q, k, v).unwrap();
+    let got = attention.composed().forward_with_lse(q, k, v).unwrap();
     let want = attention.forward_with_lse(q, k, v).unwrap();
     assert_eq!(got.0.dtype(), want.0.dtype());
     assert_close(&got.0, &want.0);
@@ -76,7 +76,7 @@ fn nan_shows_only_where_it_is_visible() -> Result<()> {
     k.slice_set(&nan, 2, 9)?;
     v.slice_set(&nan, 2, 9)?;
     let attention = Attention::new().causal().kv_lens(&[9, 9]);
-    let out = attention.forward_composed(&q, &k, &v)?;
+    let out = attention.composed().forward(&q, &k, &v)?;
     assert_close(&out, &attention.forward(&q, &k, &v)?);
     let rows = out.sum((0, 1, 3))?.to_vec1::<f32>()?;
     assert!(rows[..6].iter().all(|row| row.is_finite()) && rows[6].is_nan());
@@ -124,13 +124,13 @@ fn what_candle_lacks_is_refused_by_name() -> Result<()> {
         ("`to_i32`", Attention::new().score(|s, _| s.to_i32().to_f32())),
     ];
     for (name, attention) in cases {
-        let error = refusal(attention.forward_composed(&q, &k, &v));
+        let error = refusal(attention.composed().forward(&q, &k, &v));
         assert!(
             matches!(&error, Error::Unsupported { what, .. } if what.contains(name)),
             "{error}"
         );
     }
-    let invalid = refusal(Attention::new().softcap(0.0).forward_composed(&q, &k, &v));
+    let invalid = refusal(Attention::new().softcap(0.0).composed().forward(&q, &k, &v));
     assert!(matches!(invalid, Error::InvalidOption { option: "softcap", .. }));
     Ok(())
 }

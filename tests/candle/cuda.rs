@@ -111,7 +111,7 @@ fn tensors_on_other_devices_are_refused() -> Result<()> {
                 ("k", Attention::new().forward(&stray, &k, &v)),
                 ("v", Attention::new().forward(&q, &k, &stray)),
                 ("bias", Attention::new().bias(&stray).forward(&q, &k, &v)),
-                ("bias", Attention::new().bias(&stray).forward_composed(&q, &k, &v)),
+                ("bias", Attention::new().bias(&stray).composed().forward(&q, &k, &v)),
             ];
             for (name, result) in refused {
                 let error = refusal(result);

@@ -162,7 +162,7 @@ fn an_input_that_candle_prunes_does_not_hide_another() -> Result<()> {
     inputs[4] = sinks.exp()?;
     assert_gradients(&inputs, &[sinks], LOSSES[0], 2e-5)?;
     let [q, k, v, ..] = &inputs;
-    assert_no_backward(&attention(&inputs).forward_composed(q, k, v)?);
+    assert_no_backward(&attention(&inputs).composed().forward(q, k, v)?);
     Ok(())
 }
 
@@ -250,7 +250,7 @@ fn the_composition_and_second_derivatives_are_errors() -> Result<()> {
         let mut inputs = constants(DType::F32, &Device::Cpu)?;
         inputs[tracked] = variable(&inputs[tracked])?;
         let [q, k, v, ..] = &inputs;
-        let (out, lse) = attention(&inputs).forward_composed_with_lse(q, k, v)?;
+        let (out, lse) = attention(&inputs).composed().forward_with_lse(q, k, v)?;
         let gradients = LOSSES[0](fused(&inputs)?)?.backward()?;
         [&out, &lse, gradients.get(&inputs[tracked]).unwrap()]
             .into_iter()

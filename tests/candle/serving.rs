@@ -49,7 +49,7 @@ pub fn a_cache_gives_what_the_whole_text_does(device: &Device) -> Result<()> {
     let want = causal_reference([&rope(&q, &cos, &sin)?, &rope(&k, &cos, &sin)?, &v])?;
 
     let config = CacheConfig::new(1, 2, 64, attn_kit::DType::F32, 9).page_size(4);
-    let mut cache = KvCache::new(&config.rope(Rope::new(Pairing::Halves, 64, 1e4)), device)?;
+    let mut cache = KvCache::new(device, &config.rope(Rope::new(Pairing::Halves, 64, 1e4)))?;
     let grow = |cache: &mut KvCache, batch: &[_]| -> Result<()> {
         let cut = |tensor: &Tensor| {
             let own = |&(id, tokens): &(_, usize)| tensor.narrow(2, cache.len(id).unwrap(), tokens);
@@ -81,7 +81,7 @@ pub fn a_latent_cache_moves_between_threads(device: &Device) -> Result<()> {
     );
 
     let mut cache =
-        KvCache::new(&CacheConfig::new(1, 1, 96, attn_kit::DType::F32, 1).latent(64), device)?;
+        KvCache::new(device, &CacheConfig::new(1, 1, 96, attn_kit::DType::F32, 1).latent(64))?;
     let (id, k) = (cache.add(), Var::from_tensor(&k)?);
     let mut grow = |start, tokens| -> Result<()> {
         let mut step = cache.step(&[(id, tokens)])?;
@@ -212,7 +212,7 @@ pub fn shared_prefixes_keep_every_option(device: &Device) -> Result<()> {
         // A second scale takes the first one's plan.
         for attention in [0.1, 0.2].map(|scale| attention.clone().paged(&tables).scale(scale)) {
             let shared =
-                attention.forward_with_hints(&q, &k, &v, &Hints::new().with_shared_prefixes())?;
+                attention.hinted(&Hints::new().with_shared_prefixes()).forward(&q, &k, &v)?;
             assert_close(&shared, &attention.forward(&q, &k, &v)?);
         }
     }

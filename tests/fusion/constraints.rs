@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use attn_kit::backend::fusion::{FusionBackend, Job, PreparedJob};
 use attn_kit::backend::{Prepared, Problem};
-use attn_kit::fusion::backend::{FusionBackend, Job, PreparedJob};
 use attn_kit::fusion::{Error, Graph, Pattern, Rates, Result, Value};
 use attn_kit::{AttentionBackend, DType, Features, Hints, View};
 

@@ -72,7 +72,7 @@ pub fn random_inputs(compiled: &Compiled, sizes: &[usize], seed: u64, scatters: 
 }
 
 impl Data {
-    pub fn upload(&self, backend: &dyn AttentionBackend) -> Tensor {
+    pub fn upload(&self, backend: &Arc<dyn AttentionBackend>) -> Tensor {
         let (mut values, mut shape): (Vec<f32>, _) =
             (self.values.iter().map(|&x| x as f32).collect(), self.shape.clone());
         if self.is_scattered {
@@ -103,7 +103,7 @@ impl Data {
 }
 
 pub fn call(engine: &Engine, compiled: &mut Compiled, inputs: &[Data]) -> Result<Vec<Vec<f32>>> {
-    let tensors: Vec<_> = inputs.iter().map(|data| data.upload(&**engine.backend())).collect();
+    let tensors: Vec<_> = inputs.iter().map(|data| data.upload(engine.backend())).collect();
     let views: Vec<_> =
         inputs.iter().zip(&tensors).map(|(data, tensor)| data.view(tensor)).collect();
     compiled.call(&views)?.iter().map(|output| Ok(output.to_f32().wait()?)).collect()

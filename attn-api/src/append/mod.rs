@@ -185,6 +185,7 @@ impl<'a> Pool<'a> {
 /// The inputs and outputs of an [`Append`]. New rows are `[B, heads, L, features]` in f32, f16 or
 /// bf16, and their tokens are counted along `L` first.
 #[derive(Debug)]
+#[must_use]
 pub struct AppendTensors<'a> {
     keys: (View<'a>, Pool<'a>),
     values: Option<(View<'a>, Pool<'a>)>,
@@ -215,7 +216,7 @@ impl<'a> AppendTensors<'a> {
         let [pages, _, page_size, _] = four_axes("k_pool", &pool.rows.layout())?;
         let check_source = |name, view: &View<'_>, heads: usize, features| {
             expect(name, &view.layout(), WIDE_FLOATS, &[batch, heads, len, features])?;
-            limits::check("the number of features", features, limits::MAX_FEATURES)?;
+            limits::check("the number of features", features, limits::MAX_ROW_SIZE)?;
             limits::check("the number of new rows", batch * heads * len, limits::MAX_ROWS)
         };
         check_source("k", &k, heads, features)?;

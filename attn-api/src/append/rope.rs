@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::memory::try_with_capacity;
+use crate::internal::try_with_capacity;
 use crate::{Error, Result};
 
 /// Which two features turn together.

@@ -128,10 +128,7 @@ pub(super) fn check_block_size(size: [usize; 2]) -> Result<()> {
 
 /// The blocks that cover the queries in use, and the keys, of the longest sequence.
 pub(super) fn blocks_needed(problem: &Problem, size: [usize; 2]) -> [usize; 2] {
-    let distinct = if problem.is_uniform() { 1 } else { usize::MAX };
-    let longest = problem.sequences().take(distinct).fold([0, 0], |[rows, keys], sequence| {
-        [sequence.q_len().max(rows), sequence.kv_len().max(keys)]
-    });
+    let longest = [problem.longest_q_len(), problem.longest_kv_len()];
     [0, 1].map(|axis| longest[axis].div_ceil(size[axis]))
 }
 

@@ -59,8 +59,8 @@ pub trait AttentionBackend: Send + Sync {
         Err(Error::lacking(self.name(), Feature::Merge))
     }
 
-    /// The backend's kernels for [fused jobs](crate::fusion), if it has any.
-    fn fusion(&self) -> Option<&dyn crate::fusion::FusionBackend> {
+    /// The backend's kernels for [fused jobs](crate::backend::fusion), if it has any.
+    fn fusion(&self) -> Option<&dyn crate::backend::fusion::FusionBackend> {
         None
     }
 
@@ -100,6 +100,12 @@ pub trait AttentionBackend: Send + Sync {
             work().map(|()| start.elapsed())
         };
         (0..repeats).map(timed).collect()
+    }
+}
+
+impl std::fmt::Debug for dyn AttentionBackend {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} ({})", self.name(), self.device())
     }
 }
 

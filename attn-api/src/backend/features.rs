@@ -1,7 +1,7 @@
 use std::fmt;
 
 use super::Problem;
-use crate::DType;
+use crate::{DType, Error, Result};
 
 /// Something that a problem may need and a backend may lack.
 ///
@@ -57,6 +57,7 @@ pub enum Feature {
 
 impl Feature {
     /// The feature that inputs of this type need, if they can be inputs at all.
+    #[doc(hidden)]
     pub fn for_inputs(dtype: DType) -> Option<Self> {
         match dtype {
             DType::F32 => Some(Self::F32),
@@ -122,15 +123,30 @@ impl Features {
         self.max_head_size
     }
 
-    /// What the problem needs and this list lacks, in words, or `None` if it is supported.
-    pub fn lacking(&self, problem: &Problem) -> Option<String> {
-        let size = problem.head_size().max(problem.value_size());
-        if size > self.max_head_size {
-            return Some(format!("a head size of {size} (its limit is {})", self.max_head_size));
+    /// Whether the list has this feature.
+    pub fn has(&self, feature: Feature) -> bool {
+        self.list.contains(&feature)
+    }
+
+    /// Refuses, in the name of `backend`, a problem that needs more than this.
+    pub fn check(&self, backend: &str, problem: &Problem) -> Result<()> {
+        self.check_needs(backend, problem.head_size().max(problem.value_size()), problem.needs())
+    }
+
+    pub(crate) fn check_needs(
+        &self,
+        backend: &str,
+        head_size: usize,
+        needs: impl IntoIterator<Item = Feature>,
+    ) -> Result<()> {
+        let refuse = |what| Err(Error::Unsupported { backend: backend.into(), what });
+        let limit = self.max_head_size;
+        if head_size > limit {
+            return refuse(format!("a head size of {head_size} (its limit is {limit})"));
         }
-        let lacking = problem.needs().filter(|feature| !self.list.contains(feature));
-        let names: Vec<String> = lacking.map(|feature| feature.to_string()).collect();
-        (!names.is_empty()).then(|| names.join(", "))
+        let lacking = needs.into_iter().filter(|&feature| !self.has(feature));
+        let names = Vec::from_iter(lacking.map(|feature| feature.to_string()));
+        if names.is_empty() { Ok(()) } else { refuse(names.join(", ")) }
     }
 }
 

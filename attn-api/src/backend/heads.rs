@@ -59,6 +59,13 @@ impl Problem {
         })
     }
 
+    /// Whether some group has both active and inactive heads.
+    #[doc(hidden)]
+    pub fn has_mixed_groups(&self) -> bool {
+        let mut groups = self.active_heads().unwrap_or_default().chunks(self.group_size());
+        groups.any(|group| group.contains(&true) && group.contains(&false))
+    }
+
     /// The number of active query heads.
     pub fn active_head_count(&self) -> usize {
         self.heads.as_ref().map_or(self.q_heads(), |heads| heads.before[self.q_heads()])

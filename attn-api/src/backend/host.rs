@@ -92,8 +92,9 @@ pub fn copy_pages(mut call: CopyCall<'_>) -> Result<()> {
     let (problem, mut pool) = (call.problem(), call.pool());
     let [_, heads, _, features] = problem.pool().shape();
     for copy in problem.copies() {
-        for [head, slot, feature] in rows([heads, copy.rows as usize, features, 1]) {
-            let [from, to] = [copy.from, copy.to].map(|page| [page as usize, head, slot, feature]);
+        for [head, slot, feature] in rows([heads, copy.slots() as usize, features, 1]) {
+            let [from, to] =
+                [copy.source(), copy.target()].map(|page| [page as usize, head, slot, feature]);
             pool.copy_within(from, to);
         }
     }

@@ -1,6 +1,6 @@
 //! What a backend implements, and what it is given.
 //!
-//! A backend lists its [`Features`], and turns a [`Problem`] into a [`Prepared`] kernel, which
+//! A backend lists its [`Features`](crate::Features), and turns a [`Problem`] into a [`Prepared`] kernel, which
 //! receives one [`Call`] for each run. Only this crate builds problems and calls, and only after
 //! checking them, so a kernel needs no bounds checks of its own. The backward pass has a
 //! [`BackwardProblem`] and a [`BackwardCall`] in their place.
@@ -12,10 +12,11 @@ mod backward;
 mod band;
 mod block_mask;
 mod call;
-mod contract;
+pub(crate) mod contract;
 pub(crate) mod coordinates;
 mod dropout;
-mod features;
+pub(crate) mod features;
+pub mod fusion;
 mod heads;
 pub mod host;
 mod lower;
@@ -26,13 +27,16 @@ pub mod selection;
 mod sequences;
 pub(crate) mod validate;
 
-pub use backward::{BackwardCall, BackwardProblem, LARGE_LSE, LoadGradient};
+#[doc(hidden)]
+pub use backward::LARGE_LSE;
+pub use backward::{BackwardCall, BackwardProblem, LoadGradient};
 pub use band::Band;
 pub use block_mask::BlockMask;
 pub use call::Call;
-pub use contract::{AttentionBackend, BackwardKernel, Kernel, Prepared, Update};
+
+pub use contract::{BackwardKernel, Kernel, Prepared, Update};
 pub use dropout::Dropout;
-pub use features::{Feature, Features};
+use features::{Feature, Features};
 pub use operation::{OperationCall, OperationKernel, PreparedOperation};
 pub use problem::{Operand, Problem};
 pub use sequences::Sequence;

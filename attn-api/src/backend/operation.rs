@@ -99,7 +99,7 @@ impl<P: Operation> OperationPlan<P> {
         problem: &P,
         views: &Views<'_>,
     ) -> Result<Self> {
-        if !backend.features().list().contains(&P::FEATURE) {
+        if !backend.features().has(P::FEATURE) {
             return Err(Error::lacking(backend.name(), P::FEATURE));
         }
         check_reach(&**backend, views.all())?;

@@ -76,8 +76,8 @@ pub(crate) fn prepare(
     let [batch, heads, rows, features] = problem.out().shape();
     let partial = || -> Result<[Tensor; 2]> {
         Ok([
-            Tensor::zeros(&**backend, problem.out().dtype(), &[batch, rows, heads, features])?,
-            Tensor::zeros(&**backend, DType::F32, &[batch, rows, heads])?,
+            Tensor::zeros(backend, problem.out().dtype(), &[batch, rows, heads, features])?,
+            Tensor::zeros(backend, DType::F32, &[batch, rows, heads])?,
         ])
     };
     let partials = [partial()?, partial()?];

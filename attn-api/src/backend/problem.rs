@@ -247,13 +247,26 @@ impl Problem {
     }
 
     /// The most [rows](Sequence::rows) that any sequence has.
-    pub fn longest_query(&self) -> usize {
+    pub fn longest_rows(&self) -> usize {
         self.sequences.longest()[0]
     }
 
     /// The most keys that any sequence has in use.
-    pub fn longest_keys(&self) -> usize {
+    pub fn longest_kv_len(&self) -> usize {
         self.sequences.longest()[1]
+    }
+
+    /// The most queries that any sequence has in use.
+    pub fn longest_q_len(&self) -> usize {
+        let distinct = if self.is_uniform() { 1 } else { usize::MAX };
+        self.sequences().take(distinct).map(|sequence| sequence.q_len()).max().unwrap_or(0)
+    }
+
+    /// The bytes of one head's key and value together.
+    #[doc(hidden)]
+    pub fn key_bytes(&self) -> usize {
+        let own_values = if self.values_in_keys { 0 } else { self.value_size() };
+        self.head_size().saturating_add(own_values).saturating_mul(self.k.dtype.size())
     }
 
     /// Whether each sequence fills its batch entry, and all have one offset.
@@ -298,6 +311,14 @@ impl Problem {
     /// The dropout, whose seed and rate may change from run to run.
     pub fn dropout(&self) -> Option<&Dropout> {
         self.dropout.as_ref()
+    }
+
+    /// The programs of the score change, the mask and dropout, where it has them, each with its name.
+    #[doc(hidden)]
+    pub fn programs(&self) -> impl Iterator<Item = (&'static str, &Program)> {
+        let dropout = self.dropout().map(Dropout::keep);
+        let named = [("score", self.score()), ("mask", self.mask()), ("dropout", dropout)];
+        named.into_iter().filter_map(|(name, program)| Some((name, program?)))
     }
 
     /// The features that a backend must list to be given this problem.

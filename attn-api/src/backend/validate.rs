@@ -22,6 +22,7 @@ impl Problem {
     }
 
     /// As [`new`](Self::new), with the tensors that [`Program::evaluate`] takes.
+    #[doc(hidden)]
     pub fn with_tensors<'a>(
         attention: &Attention<View<'a>>,
         tensors: Tensors<'a>,
@@ -372,7 +373,7 @@ impl<'a> Binder<'_, 'a> {
         let loose_keys =
             ragged_keys || problem.pages.is_some() || self.attention.options.shard.is_some();
         if loose_keys {
-            full[3] = problem.longest_keys();
+            full[3] = problem.longest_kv_len();
         }
         broadcast(name, view, places, full, [false, false, ragged_queries, loose_keys])
     }

@@ -149,7 +149,7 @@ impl Allocator {
             let copied = pages.pop_if(|_| self.must_copy(held, tokens));
             pages.extend(unused.by_ref().take(len.div_ceil(size) - pages.len()));
             let rows = (held.len % size) as u32;
-            copies.extend(copied.map(|from| PageCopy { from, to: pages[held.len / size], rows }));
+            copies.extend(copied.map(|from| PageCopy::new(from, pages[held.len / size], rows)));
             slots.extend(
                 (held.len..len).map(|at| pages[at / size] * size as u32 + (at % size) as u32),
             );
@@ -167,7 +167,7 @@ impl Allocator {
         for page in self.free.drain(self.free.len() - growth.new_pages..) {
             self.holders[page as usize] = 1;
         }
-        growth.copies.iter().for_each(|copy| self.release(copy.from));
+        growth.copies.iter().for_each(|copy| self.release(copy.source()));
         for (index, &id) in growth.ids.iter().enumerate() {
             let (pages, len) = (growth.tables.table(index).to_vec(), growth.tables.lens()[index]);
             self.sequences.insert(id, Held { pages, len });

@@ -103,16 +103,12 @@ impl CacheConfig {
             }
         };
 
-        let features = backend.features();
-        let (size, limit) = (self.head_size.max(self.value_size), features.max_head_size());
-        if size > limit {
-            let what = format!("a head size of {size} (its limit is {limit})");
-            return Err(Error::Unsupported { backend: backend.name().into(), what });
-        }
         let needs = [storage, Feature::Paged, Feature::Append, Feature::CopyPages];
-        if let Some(&feature) = needs.iter().find(|feature| !features.list().contains(feature)) {
-            return Err(Error::lacking(backend.name(), feature));
-        }
+        backend.features().check_needs(
+            backend.name(),
+            self.head_size.max(self.value_size),
+            needs,
+        )?;
         self.rope.as_ref().map_or(Ok(()), |rope| rope.checked(self.head_size).map(drop))
     }
 }

@@ -40,7 +40,11 @@ struct Stored {
 }
 
 impl Stored {
-    fn new(backend: &dyn AttentionBackend, config: &CacheConfig, features: usize) -> Result<Self> {
+    fn new(
+        backend: &Arc<dyn AttentionBackend>,
+        config: &CacheConfig,
+        features: usize,
+    ) -> Result<Self> {
         let pool = |dtype, features| {
             Tensor::zeros(
                 backend,
@@ -70,7 +74,7 @@ impl KvCache {
     /// Allocates every page.
     pub fn new(backend: &Arc<dyn AttentionBackend>, config: &CacheConfig) -> Result<Self> {
         config.check(&**backend)?;
-        let stored = |features| Stored::new(&**backend, config, features);
+        let stored = |features| Stored::new(backend, config, features);
         let layer = |_| {
             let values = (!config.is_latent).then(|| stored(config.value_size));
             Ok(Layer { keys: stored(config.head_size)?, values: values.transpose()? })
@@ -139,6 +143,7 @@ impl KvCache {
     }
 
     /// Whether keys and queries are rotated.
+    #[doc(hidden)]
     pub fn has_rope(&self) -> bool {
         self.config.rope.is_some()
     }

@@ -136,13 +136,13 @@ impl<'c> Step<'c> {
     /// Makes the new tokens part of their sequences. Every layer must have been appended to.
     pub fn commit(self) -> Result<()> {
         (0..self.is_written.len()).try_for_each(|layer| self.check_written(layer))?;
-        self.commit_unchecked();
+        self.commit_external();
         Ok(())
     }
 
     /// [`commit`](Self::commit), for a caller whose own plans or graph wrote the [pools](Self::pools).
     /// A slot that was left out holds whatever it held before.
-    pub fn commit_unchecked(self) {
+    pub fn commit_external(self) {
         self.cache.allocator.grow(&self.growth);
     }
 

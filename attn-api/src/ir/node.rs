@@ -45,6 +45,20 @@ impl Scalar {
         }
     }
 
+    /// The nearest float; true is 1.
+    pub fn to_f32(self) -> f32 {
+        match self {
+            Self::F32(value) => value,
+            Self::I32(value) => value as f32,
+            Self::Bool(value) => u8::from(value).into(),
+        }
+    }
+
+    /// Whether it is the truth value true, as a mask's result is for a kept key.
+    pub fn is_true(self) -> bool {
+        self == Self::Bool(true)
+    }
+
     /// The value's type.
     pub fn ty(self) -> Type {
         match self {

@@ -120,6 +120,7 @@ impl Program {
     }
 
     /// What [`SparseMask::classify`] says of a region, if this node is some mask's result.
+    #[doc(hidden)]
     pub fn shortcut(&self, node: usize, region: &Region) -> Option<Coverage> {
         let masks = self.shortcuts.iter().filter(|(id, _)| id.index() == node);
         let answers = masks.filter_map(|(_, mask)| mask.classify(region));

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use attn_api::fusion::{Access, Activation, Draft, Job, Program, Reduction, Step, part_of};
+use attn_api::backend::fusion::{
+    Access, Activation, Draft, Job, Program, Reduction, Step, part_of,
+};
 use attn_api::ir::{BinaryOp, Type};
 use attn_api::{DType, Layout, Result, View};
 use rand::rngs::SmallRng;

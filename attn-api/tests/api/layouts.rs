@@ -109,7 +109,7 @@ fn a_read_outside_the_shape_panics() {
 
 #[test]
 fn tensors_round_trip_and_refuse_another_type() {
-    let backend = Spy::default();
+    let backend = Spy::with_workspace(0).1;
     let tensor = Tensor::from_f32(&backend, DType::BF16, &[1.0, -2.5, 257.0], &[3]).unwrap();
     assert_eq!(tensor.to_f32().wait().unwrap(), [1.0, -2.5, 256.0]);
     assert_eq!(tensor.to_vec::<bf16>().wait().unwrap()[1], bf16::from_f32(-2.5));

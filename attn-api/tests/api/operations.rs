@@ -74,8 +74,8 @@ fn bad_append_tensors_are_refused() {
 #[test]
 fn an_append_plan_takes_new_slots_and_nothing_else() -> Result<()> {
     let backend = serving();
-    let k = Tensor::from_slice(&*backend, &[7.0_f32, 9.0], &[1, 1, 2, 1])?;
-    let mut pool = Tensor::zeros(&*backend, F32, &[2, 1, 2, 1])?;
+    let k = Tensor::from_slice(&backend, &[7.0_f32, 9.0], &[1, 1, 2, 1])?;
+    let mut pool = Tensor::zeros(&backend, F32, &[2, 1, 2, 1])?;
     let mut plan = Append::new(&[0, 1])
         .plan(&backend, AppendTensors::new(k.view(), Pool::new(pool.view_mut())))?;
     plan.update(&Append::new(&[3, Append::SKIP]))?;
@@ -105,7 +105,7 @@ fn bad_copies_are_refused() {
     ];
     for (copies, words) in cases {
         let copies: Vec<_> =
-            copies.iter().map(|&[from, to, rows]| PageCopy { from, to, rows }).collect();
+            copies.iter().map(|&[from, to, rows]| PageCopy::new(from, to, rows)).collect();
         assert_refused(copy_pages(&serving(), &copies, absent_mut(I8, &[3, 1, 4, 2])), words);
     }
     assert_refused(copy_pages(&serving(), &[], absent_mut(I8, &[3, 4, 2])), "`pool`");

@@ -13,7 +13,7 @@ fn spied(
     keys: impl FnOnce(View<'_>) -> View<'_>,
     run: impl FnOnce(Tensors<'_>) -> Result<()>,
 ) -> Result<[f32; 2]> {
-    let zeros = |rows| Tensor::zeros(&Spy::default(), F32, &[1, 1, rows, 4]);
+    let zeros = |rows| Tensor::zeros(&Spy::with_workspace(0).1, F32, &[1, 1, rows, 4]);
     let (input, mut out) = (zeros(4)?, zeros(4)?);
     let k = keys(input.view());
     let result = run(Tensors::new(input.view(), k, k, out.view_mut()));
@@ -71,7 +71,7 @@ fn a_run_that_differs_from_its_plan_says_how() {
 #[test]
 fn alignment_may_rise_but_not_fall() {
     let (_, backend) = Spy::with_workspace(0);
-    let store = Tensor::zeros(&*backend, F32, &[8]).unwrap();
+    let store = Tensor::zeros(&backend, F32, &[8]).unwrap();
     let biased = |start| Options::new().bias(store.view().narrow(0, start, 4).unwrap());
     let mut plan = biased(2).plan(&backend, placeholders(SHAPE)).unwrap();
     assert_eq!(plan.problem().tensors()[0].alignment(), 8);
@@ -127,7 +127,7 @@ fn a_workspace_is_owned_or_borrowed_and_never_too_small() {
     let mut plan = plain.plan_with(&backend, placeholders(SHAPE), &hints).unwrap();
     assert_refused(spied(whole, |tensors| plan.run(&plain, tensors)), "0 bytes, but needs 32");
     let mut lend = |start, len| {
-        let mut store = Tensor::zeros(&*backend, Bool, &[64]).unwrap();
+        let mut store = Tensor::zeros(&backend, Bool, &[64]).unwrap();
         spied(whole, |tensors| {
             plan.run(&plain, tensors.workspace(store.view_mut().narrow(0, start, len)?))
         })

@@ -34,7 +34,7 @@ impl Kernel for Idle {
     }
 
     fn update(&mut self, problem: &Problem) -> Result<Update> {
-        if problem.longest_keys() == 13 {
+        if problem.longest_kv_len() == 13 {
             Err(Error::OutOfMemory { bytes: 13 })
         } else {
             Ok(Update::Done)
@@ -95,7 +95,7 @@ fn page_tables_keep_only_live_ids() {
     let problem = Problem::new(&attention, pooled(1, [F32; 2])).unwrap();
     assert_eq!(problem.pages().unwrap().ids(), [5, 2]);
     assert_eq!([3, 4].map(|key| problem.key_place(&problem.sequence(0), key)), [(5, 3), (2, 0)]);
-    assert_eq!((problem.longest_keys(), problem.sequence(0).q_offset()), (5, 4));
+    assert_eq!((problem.longest_kv_len(), problem.sequence(0).q_offset()), (5, 4));
 }
 
 #[test]
@@ -233,7 +233,7 @@ fn an_update_stays_within_the_capacity_or_changes_nothing() {
     assert_refused(plan.update(&with_lens([4, 3]).causal(), tensors()), "causal or window");
     assert_refused(plan.update(&with_lens([4, 3]), pooled(2, [F32; 2])), "the shape of `q`");
     assert_refused(plan.run(&paged([&[1, 0, 2, 3], table], [16, 3]), tensors()), "the page tables");
-    assert_eq!((plan.problem().longest_keys(), counted.plans.load(Ordering::Relaxed)), (16, 1));
+    assert_eq!((plan.problem().longest_kv_len(), counted.plans.load(Ordering::Relaxed)), (16, 1));
 
     let mut fixed = with_lens([1, 2]).plan(&backend, tensors()).unwrap();
     assert_refused(fixed.update(&with_lens([1, 2]), tensors()), "only a plan made with one");
@@ -252,7 +252,7 @@ fn a_backend_with_no_graphs_plans_again() {
     let mut plan =
         Options::new().kv_lens(&[2]).plan_with(&backend, placeholders(shape), &hints).unwrap();
     plan.update(&Options::new().kv_lens(&[7]), placeholders(shape)).unwrap();
-    assert_eq!((plan.problem().longest_keys(), spy.plans()), (7, 2));
+    assert_eq!((plan.problem().longest_kv_len(), spy.plans()), (7, 2));
     let invariant = Hints::new().with_batch_invariance();
     assert_refused(
         Options::new().plan_with(&backend, placeholders(shape), &invariant),
@@ -332,5 +332,5 @@ fn shared_prefixes_update_in_place() {
     plan.update(&forked(9), tensors()).unwrap();
     // The keys after the prefix are the 13 that this backend fails on.
     assert_refused(plan.update(&forked(17), tensors()), "out of memory");
-    assert_eq!((plan.problem().longest_keys(), counted.plans.load(Ordering::Relaxed)), (9, 2));
+    assert_eq!((plan.problem().longest_kv_len(), counted.plans.load(Ordering::Relaxed)), (9, 2));
 }

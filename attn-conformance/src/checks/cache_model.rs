@@ -117,7 +117,7 @@ fn ensure(holds: bool, fault: impl FnOnce() -> String) -> Result<()> {
 }
 
 struct Model<'b> {
-    backend: &'b dyn AttentionBackend,
+    backend: &'b Arc<dyn AttentionBackend>,
     kind: Kind,
     rng: SmallRng,
     cache: KvCache,
@@ -130,15 +130,8 @@ struct Model<'b> {
 fn run(backend: &Arc<dyn AttentionBackend>, kind: Kind) -> Result<()> {
     let (rng, cache) =
         (SmallRng::seed_from_u64(kind.page_size as u64), KvCache::new(backend, &kind.config())?);
-    let mut model = Model {
-        backend: &**backend,
-        kind,
-        rng,
-        cache,
-        texts: Vec::new(),
-        full_steps: 0,
-        copying_steps: 0,
-    };
+    let mut model =
+        Model { backend, kind, rng, cache, texts: Vec::new(), full_steps: 0, copying_steps: 0 };
     for turn in 0..OPERATIONS {
         model.operate().and_then(|()| model.check_pages()).map_err(|error| match error {
             Error::Mismatch(fault) => Error::Mismatch(format!("in operation {turn}, {fault}")),
@@ -220,8 +213,8 @@ impl Model<'_> {
                 }
             }
             let upload =
-                |n: usize, heads| Tensor::from_slice(*backend, &rows[n], &[1, count, heads, D]);
-            let zeros = |features| Tensor::zeros(*backend, F32, &[1, count, Q_HEADS, features]);
+                |n: usize, heads| Tensor::from_slice(backend, &rows[n], &[1, count, heads, D]);
+            let zeros = |features| Tensor::zeros(backend, F32, &[1, count, Q_HEADS, features]);
             let (inputs, mut rotated, mut out) = (
                 [upload(0, Q_HEADS)?, upload(1, 1)?, upload(2, 1)?],
                 zeros(D)?,

@@ -1,6 +1,6 @@
 //! The jobs. Each takes its sizes, none of which may be 0.
 
-use attn_api::fusion::{Access, Activation, Draft, Program, Reduction, Step};
+use attn_api::backend::fusion::{Access, Activation, Draft, Program, Reduction, Step};
 use attn_api::ir::BinaryOp::{self, Add, Div, Mul, Sub};
 use attn_api::ir::{NodeId, Scalar, Type, UnaryOp};
 use attn_api::{DType, Layout};

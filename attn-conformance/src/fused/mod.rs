@@ -1,4 +1,4 @@
-//! Fused jobs with known results, for backends that offer [`attn_api::fusion`].
+//! Fused jobs with known results, for backends that offer [`attn_api::backend::fusion`].
 //!
 //! Random graphs are small, so these aim at what size and layout change: rows that outgrow the
 //! registers, the cache or a binding, and tensors that are strided, transposed or out of line.
@@ -9,7 +9,7 @@ mod reference;
 use std::sync::Arc;
 use std::time::Duration;
 
-use attn_api::fusion::{Draft, FusedPlan, Job};
+use attn_api::backend::fusion::{Draft, FusedPlan, Job};
 use attn_api::{AttentionBackend, DType, Layout, Memory, View, ViewMut};
 use half::{bf16, f16};
 use rand::rngs::SmallRng;

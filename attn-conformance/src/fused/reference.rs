@@ -1,7 +1,7 @@
 //! Evaluates a job in f64, a point at a time.
 
 use attn_api::DType;
-use attn_api::fusion::{Access, Job, Reduction, Step};
+use attn_api::backend::fusion::{Access, Job, Reduction, Step};
 use attn_api::ir::{BinaryOp, Scalar, UnaryOp};
 
 use super::{FusedCase, Outcome, PERIOD, decode, encode};

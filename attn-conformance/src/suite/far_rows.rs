@@ -25,7 +25,7 @@ pub(super) struct FarRows {
 
 impl FarRows {
     pub(super) fn allocate(backend: &Arc<dyn AttentionBackend>, case: &Case) -> Result<Self> {
-        if case.q.dtype() == DType::F8E4M3 && !backend.features().list().contains(&Feature::F16) {
+        if case.q.dtype() == DType::F8E4M3 && !backend.features().has(Feature::F16) {
             let (backend, what) = (backend.name().into(), "f16, which places the rows".into());
             return Err(attn_api::Error::Unsupported { backend, what }.into());
         }

@@ -65,7 +65,7 @@ impl Trial<'_> {
         // A pool of bytes needs no feature of its own.
         let input = Feature::for_inputs(dtype).filter(|_| dtype.size() > 1);
         let listed = self.backend.features();
-        let lacking = needs.iter().chain(&input).filter(|need| !listed.list().contains(need));
+        let lacking = needs.iter().chain(&input).filter(|need| !listed.has(**need));
         let lacking: Vec<String> = lacking.map(Feature::to_string).collect();
         if !lacking.is_empty() {
             self.report.decline(self.name, lacking.join(", "));

@@ -1,7 +1,7 @@
 //! Sums, differences, products and quotients of floats, up to two in one pass over a tile. Their
 //! operands may lie in a tensor with gaps between rows, or be one number for a row.
 
-use attn_api::fusion::{Job, Level, Step};
+use attn_api::backend::fusion::{Job, Level, Step};
 use attn_api::ir::BinaryOp::{self, Add, Div, Mul, Sub};
 use attn_api::ir::{NodeId, Type};
 

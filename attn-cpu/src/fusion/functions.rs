@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use attn_api::fusion::{Activation, Reduction};
+use attn_api::backend::fusion::{Activation, Reduction};
 
 use crate::interpret::operations::{map, truth};
 use crate::simd::{Simd, mul_add};

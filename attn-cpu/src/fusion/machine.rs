@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::slice;
 
 use attn_api::DType;
-use attn_api::fusion::{Access, Activation, Job, Kind, Level, Reduction, Step};
+use attn_api::backend::fusion::{Access, Activation, Job, Kind, Level, Reduction, Step};
 use attn_api::ir::{NodeId, Scalar, UnaryOp};
 use bytemuck::{cast_slice, cast_slice_mut};
 

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use attn_api::fusion::{Access, FusedCall};
+use attn_api::backend::fusion::{Access, FusedCall};
 use attn_api::{DType, bf16, f16};
 use bytemuck::{cast_slice, cast_slice_mut};
 

@@ -11,7 +11,7 @@ mod schedule;
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
-use attn_api::fusion::{FusedCall, FusionBackend, Job, Kind, PreparedJob, Signature};
+use attn_api::backend::fusion::{FusedCall, FusionBackend, Job, Kind, PreparedJob, Signature};
 use attn_api::{Error, Result};
 
 use crate::simd::{self, Simd};

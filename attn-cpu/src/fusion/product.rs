@@ -2,7 +2,7 @@
 //! rows of the left one pass over it from level 1, and their epilogue runs before they leave.
 
 use attn_api::DType;
-use attn_api::fusion::{Access, Job};
+use attn_api::backend::fusion::{Access, Job};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::machine::{Machine, Tile};

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use attn_api::Result;
-use attn_api::fusion::{Activation, Job, Kind, Level, Reduction, Step};
+use attn_api::backend::fusion::{Activation, Job, Kind, Level, Reduction, Step};
 use attn_api::ir::NodeId;
 
 use super::arithmetic::{Arithmetic, pair_up};

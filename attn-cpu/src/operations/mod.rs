@@ -43,8 +43,9 @@ pub(crate) fn copy_pages(mut call: CopyCall<'_>) -> Result<()> {
     let pool = Output::of(call.pool(), problem.pool());
     for copy in problem.copies().iter().filter(|_| problem.pool().shape()[3] > 0) {
         for head in 0..problem.pool().shape()[1] {
-            for slot in 0..copy.rows as usize {
-                let [from, to] = [copy.from, copy.to].map(|page| [page as usize, head, slot]);
+            for slot in 0..copy.slots() as usize {
+                let [from, to] =
+                    [copy.source(), copy.target()].map(|page| [page as usize, head, slot]);
                 // SAFETY: this thread alone has the pool.
                 unsafe { pool.copy_row(from, to) };
             }

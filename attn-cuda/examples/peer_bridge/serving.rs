@@ -7,7 +7,7 @@ use std::sync::Arc;
 use attn_api::{
     Attention, AttentionBackend, Capacity, Hints, Layout, PageTables, Plan, Tensors, View, ViewMut,
 };
-use attn_cuda::{CudaBackend, CudaMemory, Graph};
+use attn_cuda::{CudaBackend, CudaGraph, CudaMemory};
 use serde::Deserialize;
 
 use super::{Result, TorchTensor, say};
@@ -112,7 +112,7 @@ impl Operands {
 pub struct Step {
     operands: Operands,
     plan: Plan,
-    graph: Option<Graph>,
+    graph: Option<CudaGraph>,
 }
 
 /// # Safety

@@ -93,13 +93,13 @@ backward(const Params p, const __grid_constant__ Expression expression, const Gr
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int warp_row = 16 * uniform(threadIdx.x / 32);
 
-    Item item = part_at(p, blockIdx.x);
+    Item item = listed_item(p, blockIdx.x);
     if (item.tiles > 0 || item.partial != NO_PARTIAL) {
         if (HOLDS_KEYS) shared.held.copy_keys(p, item, item.row);
         else shared.held.copy_queries(p, g, item, item.row);
     }
     Sums sums{};
-    for (;; item = part_at(p, item.partial)) {
+    for (;; item = listed_item(p, item.partial)) {
         add_tiles(sums, shared, p, expression, g, item, warp_row);
         if (!HOLDS_KEYS || item.partial == NO_PARTIAL) break;
         __syncthreads();

@@ -58,12 +58,12 @@ static_assert(ROWS == WARPS);
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
 backward(const Params p, const __grid_constant__ Expression expression, const Gradients g) {
-    Item item = part_at(p, blockIdx.x);
+    Item item = listed_item(p, blockIdx.x);
     const int held = item.row + threadIdx.x / 32;
     if (!is_stored(item, held)) return;
 
     Sums sums;
-    for (;; item = part_at(p, item.partial)) {
+    for (;; item = listed_item(p, item.partial)) {
         TileCursor cursor(p, item);
         for (int step = 0; step < item.tiles; ++step) {
             // Summed by tile first, so that long rows lose less.

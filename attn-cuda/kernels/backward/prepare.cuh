@@ -54,7 +54,7 @@ DEVICE float excess_over(float lse, const Params& p, const Expression& expressio
 // One block takes the rows of one item.
 extern "C" __global__ void __launch_bounds__(PREPARE_THREADS)
 prepare_rows(const Params p, const __grid_constant__ Expression expression, const Gradients g) {
-    const Item item = part_at(p, blockIdx.x);
+    const Item item = listed_item(p, blockIdx.x);
     for (int first = 0; first < ROWS; first += PREPARE_THREADS / LANES_A_ROW) {
         const int tile_row = first + threadIdx.x / LANES_A_ROW;
         const int row = tile_row < ROWS ? item.row + tile_row : item.rows;

@@ -29,12 +29,6 @@ struct Gradients {
     int has_gaps;
 };
 
-DEVICE Item part_at(const Params& p, u32 index) {
-    Item item = p.items[index];
-    if (HAS_MASK) item.tiles = p.lists[item.list].x;
-    return item;
-}
-
 DEVICE int held_length(const Item& item) { return HOLDS_KEYS ? item.kv_len : item.q_len; }
 DEVICE int streamed_length(const Item& item) { return HOLDS_KEYS ? item.q_len : item.kv_len; }
 

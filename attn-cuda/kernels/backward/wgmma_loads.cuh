@@ -109,7 +109,7 @@ DEVICE void load_heads(Shared& shared, const Params& p, const Gradients& g, cons
         __syncwarp();
         if (lane() == 0) {
             if (index == NO_MORE_ITEMS) item.tiles = NO_MORE_ITEMS;
-            else item = part_at(p, index);
+            else item = listed_item(p, index);
             announced.arrive();
         }
         __syncwarp();

@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use attn_api::fusion::gpu::{Form, Launches, Port, Room};
-use attn_api::fusion::{FusedCall, FusedKernel, Job, PreparedJob};
+use attn_api::backend::fusion::gpu::{Form, Launches, Port, Room};
+use attn_api::backend::fusion::{FusedCall, FusedKernel, Job, PreparedJob};
 use attn_api::{Error, Result};
 use cudarc::driver::{CudaFunction, CudaStream, result};
 

@@ -5,7 +5,7 @@ mod kernel;
 mod product;
 mod source;
 
-use attn_api::fusion::{FusedCall, FusionBackend, Job, Kind, PreparedJob};
+use attn_api::backend::fusion::{FusedCall, FusionBackend, Job, Kind, PreparedJob};
 use attn_api::{Error, Result};
 
 pub(crate) use blas::LazyBlas;

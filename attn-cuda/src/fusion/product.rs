@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use attn_api::fusion::gpu::tiles;
-use attn_api::fusion::{Access, Activation, FusedCall, FusedKernel, Job, Linear, PreparedJob};
+use attn_api::backend::fusion::gpu::tiles;
+use attn_api::backend::fusion::{
+    Access, Activation, FusedCall, FusedKernel, Job, Linear, PreparedJob,
+};
 use attn_api::{DType, Result};
 
 use super::blas::{Epilogue, Matrix, Routine, Shape};

@@ -1,7 +1,7 @@
 //! Wraps the statements of each of a job's forms in a kernel.
 
-use attn_api::fusion::gpu::{Blocks, Form, Port};
-use attn_api::fusion::{Job, Kind};
+use attn_api::backend::fusion::gpu::{Blocks, Form, Port};
+use attn_api::backend::fusion::{Job, Kind};
 use attn_api::{DType, Result};
 
 use super::unsupported;

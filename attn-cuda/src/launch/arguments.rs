@@ -156,11 +156,6 @@ pub(super) struct Params {
 }
 
 impl Params {
-    /// The fields that the problem and the tiling decide.
-    pub(super) fn new(problem: &Problem, tiling: Tiling) -> Self {
-        Self::untiled(problem).with_tiling(tiling)
-    }
-
     pub(super) fn with_tiling(self, tiling: Tiling) -> Self {
         let fold = tiling.folded_heads() as u32;
         let box_keys = box_keys(self.page_size as usize, tiling.keys()) as u32;
@@ -210,8 +205,7 @@ pub(super) fn expression(
     tensors: &[(Tensor, [usize; 4])],
     tables: &[u64],
 ) -> Vec<u64> {
-    let dropout = problem.dropout().map(Dropout::keep);
-    let programs = || problem.score().into_iter().chain(problem.mask()).chain(dropout);
+    let programs = || problem.programs().map(|(_, program)| program);
     let mut words = Vec::new();
     for &(tensor, shape) in tensors {
         let last = shape.map(|size| size.saturating_sub(1).min(i32::MAX as usize) as u32);

@@ -186,7 +186,8 @@ pub(crate) fn prepare_copy(
         "the number of pages, heads or features to copy",
         [problem.copies().len(), heads, features],
     )?;
-    let copies = Vec::from_iter(problem.copies().iter().map(|c| [c.from, c.to, c.rows]));
+    let copies =
+        Vec::from_iter(problem.copies().iter().map(|c| [c.source(), c.target(), c.slots()]));
     let mut upload = Upload::default();
     let place = upload.add(&copies);
     let (queue, function) = (upload.into_queue(stream)?, function(device, "copy_pages")?);

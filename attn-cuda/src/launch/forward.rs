@@ -39,8 +39,8 @@ pub(crate) fn prepare(
     problem: &Problem,
     hints: &Hints,
 ) -> Result<Prepared> {
-    let classes = select::classes(problem, hints, device.target)?.into_iter();
-    let parts = classes.map(|class| Part::new(device, problem, hints, class));
+    let shares = select::shares(problem, hints, device.target)?.into_iter();
+    let parts = shares.map(|share| Part::new(device, problem, hints, share));
     let parts = parts.collect::<Result<Vec<_>>>()?;
     let page_ids = problem.pages().map_or(0, |pages| match hints.capacity() {
         Some(most) => most.sequences().saturating_mul(most.keys().div_ceil(pages.page_size())),
@@ -48,11 +48,10 @@ pub(crate) fn prepare(
     });
     check_indices("the number of page ids", [page_ids])?;
 
-    let (upload, layout, most_parts) = lay_out(problem, &parts, page_ids)?;
+    let (upload, layout, most_splits) = lay_out(problem, &parts, page_ids)?;
     // The parts run one after another.
     let workspace_bytes = layout.launches.iter().map(|part| part.workspace_bytes).max();
-    let choice = choice(&parts).with_splits(hints.splits().unwrap_or(most_parts));
-    let choice = if hints.is_batch_invariant() { choice.with_batch_invariance() } else { choice };
+    let choice = choice(&parts).following(hints, most_splits);
     let forward = Forward { queue: upload.finish(stream, problem)?, parts, layout, page_ids };
     Ok(Prepared::new(problem, choice, forward).with_workspace(workspace_bytes.unwrap_or(0)))
 }
@@ -69,7 +68,7 @@ fn lay_out(problem: &Problem, parts: &[Part], page_ids: usize) -> Result<(Upload
 
 /// That of the longest sequences, with the others' kernels in its reason.
 fn choice(parts: &[Part]) -> Choice {
-    let mut choices = parts.iter().rev().map(|part| part.class.selection.choice());
+    let mut choices = parts.iter().rev().map(|part| part.share.selection.choice());
     let longest = choices.next().expect("there is always a class");
     choices.fold(longest, |longest, shorter| {
         let ((rows, keys), (short_rows, _)) =

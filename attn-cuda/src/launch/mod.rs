@@ -6,6 +6,7 @@ pub(crate) mod backward;
 mod block_mask;
 pub(crate) mod cache;
 pub(crate) mod forward;
+mod lists;
 mod part;
 pub(crate) mod queue;
 mod splitting;

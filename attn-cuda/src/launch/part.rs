@@ -7,12 +7,13 @@ use attn_api::{Capacity, Hints, Result};
 use cudarc::driver::CudaFunction;
 
 use super::arguments::{Grid, Params};
-use super::block_mask::{self, BlockMask};
+use super::block_mask::BlockMask;
+use super::lists::Lists;
 use super::queue::{MOST_BLOCKS_ON_Y, Queue, Step, Upload, argument};
-use super::work::{ListEntry, REFINE_BLOCK, Room, Sharing, Work};
+use super::work::{Room, Sharing, Work};
 use super::{splitting, tensor_maps};
 use crate::device::Device;
-use crate::select::{Class, Family, Pass, longest_query};
+use crate::select::{Family, Pass, Share};
 
 /// Up to this many bytes, keys that leave L2 first save writing back what it holds. Past it, that hint
 /// costs an H100 about 3% of its bandwidth.
@@ -29,7 +30,7 @@ const TRANSPOSE_BLOCK: (usize, usize) = (256, 0);
 
 /// What stays the same when a plan is updated.
 pub(super) struct Part {
-    pub(super) class: Class,
+    pub(super) share: Share,
     sharing: Sharing,
     /// What every update's work is padded to, under a capacity.
     room: Option<Room>,
@@ -52,16 +53,14 @@ struct Functions {
 #[derive(PartialEq, Eq)]
 pub(super) struct Launches {
     grid: Grid,
-    refine: Step,
+    lists: Lists,
     transpose: Step,
     main: Step,
     merge: Option<Step>,
     /// Offsets into the upload.
-    lists: u64,
     counter: Option<u64>,
     arrivals: Option<u64>,
-    /// Offsets into the workspace, which starts with the partial results.
-    refined_lists: usize,
+    /// An offset into the workspace, which starts with the partial results and the refined lists.
     value_tiles: usize,
     pub(super) workspace_bytes: usize,
 }
@@ -71,9 +70,9 @@ impl Part {
         device: &Device,
         problem: &Problem,
         hints: &Hints,
-        class: Class,
+        share: Share,
     ) -> Result<Self> {
-        let (variant, tiling) = (&class.selection.variant, class.selection.tiling);
+        let (variant, tiling) = (&share.selection.variant, share.selection.tiling);
         let kernels = device.kernels(variant, Pass::Forward(problem))?;
         let optional = |is_there: bool, name| is_there.then(|| kernels.named(name)).transpose();
         let refiner = if problem.block_mask().is_some() { "refine_blocks" } else { "refine_lists" };
@@ -86,22 +85,20 @@ impl Part {
         };
 
         let (workers, is_invariant) = (kernels.resident_blocks, hints.is_batch_invariant());
-        let splitting = splitting::choose(problem, hints, &class, workers, device.multiprocessors);
+        let splitting = splitting::choose(problem, hints, &share, workers, device.multiprocessors);
         let sharing = Sharing { tiling, splitting, workers };
 
-        let rows = class.most_rows(longest_query(problem, hints));
+        let rows = share.class.most_rows(hints.capacity_for(problem).queries());
         let room = hints.capacity().map(|most| {
             let most = Capacity::new(most.sequences(), rows, most.keys());
             Room::new(problem, variant, &sharing, most)
         });
         let keys = match hints.capacity() {
             Some(most) => most.sequences().saturating_mul(most.keys()),
-            None if problem.is_uniform() => problem.sequences().len() * problem.longest_keys(),
+            None if problem.is_uniform() => problem.sequences().len() * problem.longest_kv_len(),
             None => problem.sequences().map(|sequence| sequence.kv_len()).sum(),
         };
-        let values = if problem.values_in_keys() { 0 } else { problem.value_size() };
-        let key_bytes =
-            problem.kv_heads() * (problem.head_size() + values) * problem.k().dtype().size();
+        let key_bytes = problem.kv_heads() * problem.key_bytes();
         Ok(Self {
             evicts_first: keys.saturating_mul(key_bytes) <= MOST_BYTES_EVICTED_FIRST,
             sharing,
@@ -109,13 +106,13 @@ impl Part {
             functions,
             is_invariant,
             partial_rows: tiling.rows().min(rows * tiling.folded_heads()),
-            longest_keys: hints.capacity().map_or(problem.longest_keys(), |most| most.keys()),
-            class,
+            longest_keys: hints.capacity_for(problem).keys(),
+            share,
         })
     }
 
     fn family(&self) -> Family {
-        self.class.selection.variant.family
+        self.share.selection.variant.family
     }
 
     /// Schedules its sequences, and gives the most parts that any row's keys are cut into too.
@@ -124,24 +121,23 @@ impl Part {
         problem: &Problem,
         upload: &mut Upload,
     ) -> Result<(Launches, usize)> {
-        let variant = &self.class.selection.variant;
+        let variant = &self.share.selection.variant;
         // The closed form splits keys at other places, and so gives other bits.
-        let holds = |sequence: &Sequence| self.class.holds(sequence);
+        let holds = |sequence: &Sequence| self.share.class.holds(sequence);
         let wanted = (self.is_invariant || !problem.is_uniform()).then_some(&holds as _);
         let mut work = Work::new(problem, variant, &self.sharing, wanted)?;
-        let (items, most_parts) = (work.main.count, work.most_parts);
+        let (items, most_splits) = (work.main.count, work.most_splits);
         if let Some(room) = &self.room {
             work.pad(room)?;
         }
 
         let slot_bytes = self.partial_rows * (problem.value_size().next_multiple_of(4) + 4) * 4;
-        let refined_lists = work.partials * slot_bytes;
-        let value_tiles =
-            (refined_lists + work.refined_entries * size_of::<ListEntry>()).next_multiple_of(16);
+        let mut value_tiles = work.partials * slot_bytes;
+        let list_room = self.room.as_ref().map_or(0, |room| room.list_entries);
         let value_bytes = work.value_tiles * self.sharing.tiling.keys() * problem.value_size();
 
         // The two ways round differently, so the batch must not decide between them under invariance.
-        let likely_parts = work.most_parts.min(self.sharing.workers.div_ceil(problem.kv_heads()));
+        let likely_parts = work.most_splits.min(self.sharing.workers.div_ceil(problem.kv_heads()));
         let merges_in_place = self.family() == Family::Decode
             && !self.is_invariant
             && work.partials > 0
@@ -150,19 +146,17 @@ impl Part {
             && (self.room.is_some() || work.main.count > self.sharing.workers);
         let launches = Launches {
             grid: work.grid,
-            refine: upload.step(&work.refinements),
+
             transpose: upload.step(&work.transpositions),
             main: upload.step(&work.main),
             merge: (!merges_in_place).then(|| upload.step(&work.merges)),
             counter: has_counter.then(|| upload.add(&[0, items as u32])),
             arrivals: merges_in_place.then(|| upload.add(&vec![0_u32; work.partials])),
-            lists: upload
-                .add_in_room(&work.lists, self.room.as_ref().map_or(0, |room| room.list_entries)),
-            refined_lists,
+            lists: Lists::new(&work, list_room, upload, &mut value_tiles),
             value_tiles,
             workspace_bytes: value_tiles + value_bytes,
         };
-        Ok((launches, most_parts))
+        Ok((launches, most_splits))
     }
 
     /// Whether spare warps of the main kernel zero the inactive heads.
@@ -188,8 +182,8 @@ impl Part {
     ) -> Result<()> {
         let (problem, tiling, workspace) = (call.problem(), self.sharing.tiling, params.partials);
         let uploaded = |offset: Option<u64>| offset.map_or(0, |offset| queue.uploaded(offset));
-        let mut params = Params {
-            lists: queue.uploaded(launches.lists),
+        let params = Params {
+            lists: launches.lists.address(queue, self.functions.refine.is_some(), workspace),
             value_tiles: workspace + launches.value_tiles as u64,
             counter: uploaded(launches.counter),
             arrivals: uploaded(launches.arrivals),
@@ -200,15 +194,8 @@ impl Part {
         };
 
         if let Some(refine) = &self.functions.refine {
-            let listed = queue.with_items(params, launches.refine);
-            params.lists = workspace + launches.refined_lists as u64;
-            let blocks = BlockMask::of(queue, call)?;
-            let (mask, block) = match &blocks {
-                Some(blocks) => (argument(blocks), block_mask::REFINE_BLOCK),
-                None => (argument(expression), REFINE_BLOCK),
-            };
-            let arguments = [argument(&listed), mask, argument(&params.lists)];
-            queue.launch(refine, [launches.refine.count, 1, 1], block, arguments)?;
+            let mask = (expression, BlockMask::of(queue, call)?);
+            launches.lists.refine(queue, refine, params, mask, workspace)?;
         }
         if let Some(transpose) = &self.functions.transpose {
             // One item for each sequence and key head.
@@ -232,7 +219,7 @@ impl Part {
                 maps = Some(tensor_maps::encode(problem, &params, tiling)?);
             }
             let maps = maps.as_ref().map_or(ptr::null_mut(), argument);
-            let block = self.class.selection.variant.shape.block();
+            let block = self.share.selection.variant.shape.block();
             let arguments = [argument(&params), argument(expression), maps];
             queue.launch(&self.functions.main, [blocks, 1, 1], block, arguments)?;
         }

@@ -67,8 +67,7 @@ impl Upload {
 
     /// Adds the problem's tables, and copies it all to the device.
     pub(super) fn finish(mut self, stream: &Arc<CudaStream>, problem: &Problem) -> Result<Queue> {
-        let tables =
-            problem.score().into_iter().chain(problem.mask()).flat_map(|program| program.tables());
+        let tables = problem.programs().flat_map(|(_, program)| program.tables());
         let first_table = self.len;
         let offsets: Vec<u64> = tables.map(|table| self.add(table.words())).collect();
         let queue = self.into_queue(stream)?;
@@ -171,40 +170,31 @@ impl Queue {
         &self,
         function: &CudaFunction,
         blocks: [u32; 3],
+        block: (usize, usize),
+        arguments: [*mut c_void; N],
+    ) -> Result<()> {
+        self.launch_or_overlap(function, blocks, block, arguments, false)
+    }
+
+    /// A kernel that `overlaps`, which needs sm_90, may start once the one before it has run
+    /// `griddepcontrol.launch_dependents`. It must run `griddepcontrol.wait` before it ends, and
+    /// before it touches what the other writes.
+    pub(super) fn launch_or_overlap<const N: usize>(
+        &self,
+        function: &CudaFunction,
+        blocks @ [x, y, z]: [u32; 3],
         (threads, shared_bytes): (usize, usize),
         mut arguments: [*mut c_void; N],
+        overlaps: bool,
     ) -> Result<()> {
         if blocks.contains(&0) {
             return Ok(());
         }
-        let (function, stream) = (function.cu_function(), graph::destination(&self.stream));
-        let (grid, block, shared_bytes) =
-            (blocks.into(), (threads as u32, 1, 1), shared_bytes as u32);
-        // SAFETY: the arguments point at live values laid out as the kernel declares them, and the
-        // driver copies them before it returns. The kernel was compiled and scheduled for this
-        // call's problem, whose tensors attn-api has bounds-checked. They, the upload and the
-        // workspace are all freed in this stream's order.
-        unsafe {
-            result::launch_kernel(function, grid, block, shared_bytes, stream, &mut arguments)
-        }
-        .while_doing("launching a kernel")
-    }
-
-    /// [`launch`](Self::launch), on sm_90, of a kernel that may start once the one before it has run
-    /// `griddepcontrol.launch_dependents`. It must run `griddepcontrol.wait` before it ends, and
-    /// before it touches what the other writes.
-    pub(super) fn launch_overlapping<const N: usize>(
-        &self,
-        function: &CudaFunction,
-        [x, y, z]: [u32; 3],
-        (threads, shared_bytes): (usize, usize),
-        mut arguments: [*mut c_void; N],
-    ) -> Result<()> {
         // SAFETY: the structure has only integers and pointers, and an id of 0 means "ignore".
-        let mut overlaps: sys::CUlaunchAttribute = unsafe { mem::zeroed() };
-        overlaps.id =
+        let mut early_start: sys::CUlaunchAttribute = unsafe { mem::zeroed() };
+        early_start.id =
             sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        overlaps.value.programmaticStreamSerializationAllowed = 1;
+        early_start.value.programmaticStreamSerializationAllowed = 1;
         let config = sys::CUlaunchConfig {
             gridDimX: x,
             gridDimY: y,
@@ -214,11 +204,14 @@ impl Queue {
             blockDimZ: 1,
             sharedMemBytes: shared_bytes as u32,
             hStream: graph::destination(&self.stream),
-            attrs: &mut overlaps,
-            numAttrs: 1,
+            attrs: &mut early_start,
+            numAttrs: overlaps.into(),
         };
         let (function, arguments) = (function.cu_function(), arguments.as_mut_ptr());
-        // SAFETY: as for `launch`, and `config` points at one live attribute.
+        // SAFETY: the attribute and the arguments are live values, laid out as the kernel declares
+        // them, and the driver copies them before it returns. The kernel was compiled and scheduled
+        // for this call's problem, whose tensors attn-api has bounds-checked. They, the upload and
+        // the workspace are all freed in this stream's order.
         let launched =
             unsafe { sys::cuLaunchKernelEx(&config, function, arguments, ptr::null_mut()) };
         launched.result().while_doing("launching a kernel")

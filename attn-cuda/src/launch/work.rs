@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use attn_api::backend::{Problem, Sequence};
+use attn_api::internal::{check_limit, try_push};
 use attn_api::ir::Coord;
-use attn_api::{Capacity, Error, Result};
+use attn_api::{Capacity, Result};
 use attn_sparse::schedule::{RowTile, Schedule, Splitting, TileRun, Tiling};
 
 use super::arguments::{Grid, Item};
@@ -14,9 +15,6 @@ use crate::select::Family;
 
 /// An entry of a tile list. See `TileCursor`.
 pub(super) type ListEntry = [u32; 2];
-
-/// The threads of `refine_lists`, and its dynamic shared memory.
-pub(super) const REFINE_BLOCK: (usize, usize) = (1024, 0);
 
 /// Items and list entries are indexed in 32 bits.
 const MOST_ENTRIES: usize = i32::MAX as usize;
@@ -34,9 +32,7 @@ impl Items {
     }
 
     pub(super) fn push(&mut self, item: Item) -> Result<()> {
-        let bytes = self.count.saturating_mul(2 * size_of::<Item>());
-        self.listed.try_reserve(1).map_err(|_| Error::OutOfMemory { bytes })?;
-        self.listed.push(item);
+        try_push(&mut self.listed, item)?;
         self.count += 1;
         Ok(())
     }
@@ -52,7 +48,7 @@ pub(super) struct Room {
     items: usize,
     merges: usize,
     partials: usize,
-    most_parts: usize,
+    most_splits: usize,
     pub(super) list_entries: usize,
     refines: bool,
     transpositions: usize,
@@ -67,7 +63,7 @@ impl Room {
         most: Capacity,
     ) -> Result<Self> {
         let key_tiles = most.keys().div_ceil(variant.shape.keys);
-        let bounds = |splitting| Schedule::bounds(problem, sharing.tiling, splitting, most);
+        let bounds = |splitting| Schedule::sizes_within(problem, sharing.tiling, splitting, most);
         let (row_tiles, bounds) = (bounds(Splitting::Always(1)).items(), bounds(sharing.splitting));
         // A list is a header and at worst a run for each tile, and a row tile's parts share its tiles.
         let list_entries = row_tiles.saturating_mul(key_tiles).saturating_add(bounds.items());
@@ -77,7 +73,7 @@ impl Room {
             items: bounds.items(),
             merges: bounds.merges(),
             partials: bounds.partials(),
-            most_parts: bounds.most_parts(),
+            most_splits: bounds.most_splits(),
             list_entries: problem.mask().map_or(0, |_| list_entries),
             refines: variant.refines_lists(),
             transpositions,
@@ -99,7 +95,7 @@ pub(super) struct Work {
     /// Room for the lists that `refine_lists` writes.
     pub(super) refined_entries: usize,
     pub(super) partials: usize,
-    pub(super) most_parts: usize,
+    pub(super) most_splits: usize,
     pub(super) value_tiles: usize,
 }
 
@@ -117,10 +113,7 @@ pub(super) fn check_counts<const N: usize>(counts: [usize; N]) -> Result<()> {
 
 /// Refuses counts that a kernel could not index in 32 bits.
 pub(super) fn check_indices<const N: usize>(what: &'static str, counts: [usize; N]) -> Result<()> {
-    match counts.into_iter().find(|&count| count > MOST_ENTRIES) {
-        Some(value) => Err(Error::LimitExceeded { what, value, limit: MOST_ENTRIES }),
-        None => Ok(()),
-    }
+    counts.into_iter().try_for_each(|count| check_limit(what, count, MOST_ENTRIES))
 }
 
 /// Appends a tile list, and gives its start.
@@ -142,7 +135,7 @@ impl Work {
     ) -> Result<Self> {
         let is_regular = problem.mask().is_none() && problem.active_heads().is_none();
         let work = if problem.out().shape().contains(&0) {
-            Self { most_parts: 1, ..Self::default() }
+            Self { most_splits: 1, ..Self::default() }
         } else if wanted.is_none() && problem.is_uniform() && is_regular {
             Self::uniform(problem, variant, sharing)
         } else {
@@ -162,7 +155,7 @@ impl Work {
             self.refined_entries = self.refined_entries.max(room.list_entries);
         }
         self.partials = self.partials.max(room.partials);
-        self.most_parts = self.most_parts.max(room.most_parts);
+        self.most_splits = self.most_splits.max(room.most_splits);
         self.value_tiles = self.value_tiles.max(room.value_tiles);
         Ok(())
     }
@@ -202,7 +195,7 @@ impl Work {
             merges: Items::counted(merges),
             transpositions: Items::counted(kv_heads),
             partials: merges * splits,
-            most_parts: splits,
+            most_splits: splits,
             value_tiles: kv_heads * sequence.kv_len().div_ceil(tiling.keys()),
             ..Self::default()
         }
@@ -221,7 +214,7 @@ impl Work {
         schedule.balance(problem, 0, sharing.workers);
         let mut work = Self {
             partials: schedule.partials(),
-            most_parts: schedule.most_parts(),
+            most_splits: schedule.most_splits(),
             ..Self::default()
         };
         if variant.transposes_values() {
@@ -250,10 +243,13 @@ impl Work {
                 &mut item,
             )?;
             item.partial = scheduled.partial().map_or(-1, |slot| slot as i32);
-            if let Some(slot) = scheduled.partial().filter(|_| variant.family == Family::Decode) {
-                let merges = schedule.merges();
-                let slots = merges[merges.partition_point(|m| m.partials().end <= slot)].partials();
-                item.set_part(slot - slots.start, slots.len());
+            if let Some(merge) =
+                schedule.merge_of(scheduled).filter(|_| variant.family == Family::Decode)
+            {
+                item.set_part(
+                    item.partial as usize - merge.partials().start,
+                    merge.partials().len(),
+                );
             }
             work.main.push(item)?;
         }

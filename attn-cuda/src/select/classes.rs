@@ -1,75 +1,53 @@
-//! Sorts a batch's sequences by their number of queries, so that each gets the kernel that suits it.
-
-use std::ops::RangeInclusive;
+//! Picks a kernel for each class of a batch's sequences.
 
 use attn_api::backend::{Problem, Sequence};
 use attn_api::{Hints, Result};
+
+use attn_sparse::internal::Class;
 
 use super::{DECODE_ROWS, Pass, SHORT_ROWS, Selection, Target, select_for};
 
 /// A launch costs more than a few sequences with this many keys lose in the wrong kernel.
 const FEW_KEYS: usize = 128;
 
-/// The sequences that one kernel takes.
-pub(crate) struct Class {
+/// Some of a batch's sequences, and the kernel that takes them.
+pub(crate) struct Share {
+    pub(crate) class: Class,
     pub(crate) selection: Selection,
-    queries: RangeInclusive<usize>,
-    /// Under batch invariance, padding must not move a sequence to another class.
-    ignores_padding: bool,
 }
 
-impl Class {
-    pub(crate) fn holds(&self, sequence: &Sequence) -> bool {
-        self.queries.contains(&length(sequence, self.ignores_padding))
-    }
-
-    /// The most rows, padding included, that one of its sequences has if none has over `longest`.
-    pub(crate) fn most_rows(&self, longest: usize) -> usize {
-        if self.ignores_padding { longest } else { longest.min(*self.queries.end()) }
-    }
-}
-
-fn length(sequence: &Sequence, ignores_padding: bool) -> usize {
-    if ignores_padding { sequence.q_len() } else { sequence.rows() }
-}
-
-/// The most rows that a sequence of the plan can ever have.
-pub(crate) fn longest_query(problem: &Problem, hints: &Hints) -> usize {
-    hints.capacity().map_or(problem.longest_query(), |capacity| capacity.queries())
-}
-
-/// At least one class, with the shortest first. Every sequence is in exactly one.
-pub(crate) fn classes(problem: &Problem, hints: &Hints, target: Target) -> Result<Vec<Class>> {
-    let (is_invariant, longest) = (hints.is_batch_invariant(), longest_query(problem, hints));
+/// At least one share, with the shortest sequences first. Every sequence is in exactly one.
+pub(crate) fn shares(problem: &Problem, hints: &Hints, target: Target) -> Result<Vec<Share>> {
+    let (is_invariant, longest) =
+        (hints.is_batch_invariant(), hints.capacity_for(problem).queries());
     let is_forced = hints.family().is_some() || hints.tile().is_some();
-    let ends = [DECODE_ROWS, SHORT_ROWS].map(|rows| rows / problem.group_size());
-    let ends = ends.into_iter().filter(|_| is_invariant || !(is_forced || problem.is_uniform()));
-
-    let mut classes: Vec<Class> = Vec::new();
-    let mut start = 0;
-    for end in ends.filter(|&end| end > 0).chain([usize::MAX]) {
-        let is_last = end >= longest;
-        let mut members = problem
-            .sequences()
-            .filter(|s| s.rows() > 0 && (start..=end).contains(&length(s, is_invariant)));
-        let is_worth_a_launch = |s: Sequence| is_invariant || s.kv_len() > FEW_KEYS;
-        if is_last || hints.capacity().is_some() || members.any(is_worth_a_launch) {
-            let queries = if is_invariant { end } else { end.min(longest) };
-            let selection = select_for(Pass::Forward(problem), hints, target, queries)?;
-            // Neighbours with one kernel need only one launch.
-            let same = |last: &mut Class| {
-                last.selection.variant == selection.variant
-                    && last.selection.tiling == selection.tiling
-            };
-            let first = classes.pop_if(same).map_or(start, |last| *last.queries.start());
-            classes.push(Class { selection, queries: first..=end, ignores_padding: is_invariant });
-            start = end.saturating_add(1);
+    let is_sorted = is_invariant || !(is_forced || problem.is_uniform());
+    let limits: &[usize] = if is_sorted { &[DECODE_ROWS, SHORT_ROWS] } else { &[] };
+    let mut shares: Vec<Share> = Vec::new();
+    // Those that were not worth a launch join the next.
+    let mut waiting: Option<Class> = None;
+    for class in Class::all(problem, limits, is_invariant) {
+        let class = waiting.take().map_or(class.clone(), |shorter| shorter.through(&class));
+        let (end, is_last) = (class.most_queries(), class.most_queries() >= longest);
+        let is_worth_a_launch = |member: Sequence| is_invariant || member.kv_len() > FEW_KEYS;
+        if !is_last && hints.capacity().is_none() && !class.members(problem).any(is_worth_a_launch)
+        {
+            waiting = Some(class);
+            continue;
         }
+        let queries = if is_invariant { end } else { end.min(longest) };
+        let selection = select_for(Pass::Forward(problem), hints, target, queries)?;
+        // Neighbours with one kernel need only one launch.
+        let same = |last: &mut Share| {
+            last.selection.variant == selection.variant && last.selection.tiling == selection.tiling
+        };
+        let class = shares.pop_if(same).map_or(class.clone(), |last| last.class.through(&class));
+        shares.push(Share { class, selection });
         if is_last {
             break;
         }
     }
-    Ok(classes)
+    Ok(shares)
 }
 
 #[cfg(test)]
@@ -86,9 +64,10 @@ mod tests {
         let kv = View::placeholder(layout([queries.len(), 1, keys, 128]));
         let tensors = Tensors::new(View::placeholder(q), kv, kv, ViewMut::placeholder(q).unwrap());
         let problem = Problem::new(&Attention::new().ragged_queries(&bounds), tensors).unwrap();
-        let classes = classes(&problem, hints, Target::typical(90)).unwrap();
+        let shares = shares(&problem, hints, Target::typical(90)).unwrap();
         Vec::from_iter(problem.sequences().map(|sequence| {
-            let holders = Vec::from_iter(classes.iter().filter(|class| class.holds(&sequence)));
+            let holders =
+                Vec::from_iter(shares.iter().filter(|share| share.class.holds(&sequence)));
             assert_eq!(holders.len(), 1);
             let variant = &holders[0].selection.variant;
             (variant.family.name(), variant.shape.rows)

@@ -14,7 +14,7 @@ use crate::NAME;
 use crate::codegen::Variant;
 use crate::compiler::{AMPERE, Architecture, HOPPER};
 pub(crate) use backward_shapes::Gives;
-pub(crate) use classes::{Class, classes, longest_query};
+pub(crate) use classes::{Share, shares};
 pub(crate) use shapes::{SWIZZLED_ROW_BYTES, Shape};
 
 /// A new length must not cost a compile, so of all lengths only two thresholds pick a tile: the most
@@ -143,7 +143,7 @@ pub(crate) fn select_backward(
 
 /// The fastest family that can run the problem within the hints.
 pub(crate) fn select(pass: Pass<'_>, hints: &Hints, target: Target) -> Result<Selection> {
-    select_for(pass, hints, target, longest_query(pass.problem(), hints))
+    select_for(pass, hints, target, hints.capacity_for(pass.problem()).queries())
 }
 
 /// [`select`], for the sequences that have at most this many queries.
@@ -154,9 +154,7 @@ fn select_for(
     longest_query: usize,
 ) -> Result<Selection> {
     let problem = pass.problem();
-    if let Some(what) = crate::backend::features().lacking(problem) {
-        return Err(Error::Unsupported { backend: NAME.into(), what });
-    }
+    crate::backend::features().check(NAME, problem)?;
     let request = Request {
         pass,
         problem,

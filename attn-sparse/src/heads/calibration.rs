@@ -98,7 +98,7 @@ impl Calibration {
             |axis: usize| if axis == 3 { &values } else { &layout }.shape().get(axis).copied();
         let shape = [0, 1, 2, 3].map(|axis| size(axis).unwrap_or(1));
         let dtype = if layout.dtype() == DType::F8E4M3 { DType::BF16 } else { layout.dtype() };
-        let mut out = Tensor::zeros(&**backend, dtype, &shape)?;
+        let mut out = Tensor::zeros(backend, dtype, &shape)?;
         let mut run = |attention: &Attention<View<'_>>| {
             attention.run(backend, Tensors::new(q, k, v, out.view_mut()))?;
             out.to_f32().wait()

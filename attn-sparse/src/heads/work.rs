@@ -33,7 +33,7 @@ impl Work {
             return invalid("plan", "work is counted for the forward pass");
         }
         let problem = &*problem.with_blocks_kept();
-        let whole = (problem.longest_query(), problem.longest_keys());
+        let whole = (problem.longest_rows(), problem.longest_kv_len());
         let (rows, keys) = choice.tile().unwrap_or(whole);
         let tiling = Tiling::fitted(rows, keys, problem, &Hints::new());
         let schedule = Schedule::new(problem, tiling, Splitting::Always(1))?;

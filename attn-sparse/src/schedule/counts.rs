@@ -9,14 +9,14 @@ use super::{Schedule, Splitting, Tiling, WorkItem};
 
 /// Sizes that no schedule of an updated plan exceeds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Bounds {
+pub struct Sizes {
     items: usize,
     merges: usize,
     partials: usize,
-    most_parts: usize,
+    most_splits: usize,
 }
 
-impl Bounds {
+impl Sizes {
     /// The most [items](Schedule::items).
     pub fn items(&self) -> usize {
         self.items
@@ -33,19 +33,19 @@ impl Bounds {
     }
 
     /// The most parts of one row tile.
-    pub fn most_parts(&self) -> usize {
-        self.most_parts
+    pub fn most_splits(&self) -> usize {
+        self.most_splits
     }
 }
 
 impl Schedule {
     /// Bounds the schedules of every problem that this one can be updated to within `capacity`.
-    pub fn bounds(
+    pub fn sizes_within(
         problem: &Problem,
         tiling: Tiling,
         splitting: Splitting,
         capacity: Capacity,
-    ) -> Bounds {
+    ) -> Sizes {
         let [batch, _, positions, _] = problem.q().shape();
         let tiles_for =
             |rows: usize| rows.saturating_mul(tiling.folded_heads()).div_ceil(tiling.rows());
@@ -55,10 +55,10 @@ impl Schedule {
         let row_tiles = for_each_head.saturating_mul(tiling.working_heads(problem).count());
 
         let key_tiles = capacity.keys().div_ceil(tiling.keys());
-        let most_parts = splitting.parts(key_tiles, key_tiles as u64);
-        let all_parts = row_tiles.saturating_mul(most_parts);
+        let most_splits = splitting.parts(key_tiles, key_tiles as u64);
+        let all_parts = row_tiles.saturating_mul(most_splits);
         let partials = all_parts.min(match splitting {
-            _ if most_parts == 1 => 0,
+            _ if most_splits == 1 => 0,
             Splitting::Always(_) => all_parts,
             Splitting::Balanced { items, .. } => items,
             Splitting::PerSequence { items, .. } => items.saturating_mul(sequences),
@@ -69,10 +69,11 @@ impl Schedule {
             _ => partials,
         };
         let items = all_parts.min(row_tiles.saturating_add(added));
-        Bounds { items, merges: row_tiles.min(partials / 2), partials, most_parts }
+        Sizes { items, merges: row_tiles.min(partials / 2), partials, most_splits }
     }
 
     /// The pairs of a query and a key in the listed tiles, over the active heads.
+    #[doc(hidden)]
     pub fn scores(&self, problem: &Problem) -> u64 {
         let folded = self.tiling.folded_heads();
         let scores = |item: &WorkItem| {
@@ -92,6 +93,7 @@ impl Schedule {
     }
 
     /// The keys in the listed tiles, each counted once for its sequence and its key and value head.
+    #[doc(hidden)]
     pub fn keys_read(&self, problem: &Problem) -> u64 {
         let spans = self.items.iter().flat_map(|item| {
             let head = (item.row_tile.sequence, item.row_tile.head() / problem.group_size());

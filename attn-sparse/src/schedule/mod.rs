@@ -1,7 +1,9 @@
 //! Turns a problem and a tile shape into work items. Every backend schedules through here.
 
 mod by_keys;
+pub(crate) mod classes;
 mod counts;
+pub(crate) mod runs;
 mod splitting;
 mod tile_map;
 mod tiling;
@@ -9,40 +11,17 @@ mod tiling;
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use attn_api::Result;
 use attn_api::backend::{Problem, Sequence};
-use attn_api::{Error, Result};
+use attn_api::internal::{try_push, try_reserve};
 
 use crate::invalid;
 pub use by_keys::{KeyItem, KeySchedule};
-pub use counts::Bounds;
+pub use counts::Sizes;
+pub use runs::TileRun;
 pub use splitting::Splitting;
 use tile_map::TileMap;
 pub use tiling::Tiling;
-
-/// Neighbouring key tiles that a row tile sees, or in a [`KeySchedule`] the reverse.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TileRun {
-    start: u32,
-    end: u32,
-    is_masked: bool,
-}
-
-impl TileRun {
-    fn new(tiles: Range<usize>, is_masked: bool) -> Self {
-        Self { start: tiles.start as u32, end: tiles.end as u32, is_masked }
-    }
-
-    /// The tiles. There is at least one.
-    pub fn tiles(&self) -> Range<usize> {
-        self.start as usize..self.end as usize
-    }
-
-    /// Whether the mask program has to be evaluated. Where it does not, it keeps everything; the
-    /// band and the sequence's length still apply.
-    pub fn is_masked(&self) -> bool {
-        self.is_masked
-    }
-}
 
 /// One tile of output rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -197,9 +176,7 @@ impl Schedule {
     }
 
     fn group_by_keys(&mut self, problem: &Problem, cache_bytes: usize) {
-        let own_values = if problem.values_in_keys() { 0 } else { problem.value_size() };
-        let features = problem.head_size().saturating_add(own_values);
-        let key_bytes = features.saturating_mul(problem.k().dtype().size());
+        let key_bytes = problem.key_bytes();
         let kv_head = |item: &WorkItem| {
             (item.row_tile.sequence(), item.row_tile.head() / problem.group_size())
         };
@@ -249,13 +226,19 @@ impl Schedule {
         &self.merges
     }
 
+    /// The merge that takes an item's partial result, if it has one.
+    pub fn merge_of(&self, item: &WorkItem) -> Option<&Merge> {
+        let slot = item.partial()?;
+        self.merges.get(self.merges.partition_point(|merge| merge.partials.end <= slot))
+    }
+
     /// The number of slots for partial results.
     pub fn partials(&self) -> usize {
         self.merges.last().map_or(0, |merge| merge.partials.end)
     }
 
     /// The most parts that any row tile was cut into.
-    pub fn most_parts(&self) -> usize {
+    pub fn most_splits(&self) -> usize {
         self.merges.iter().map(|merge| merge.partials.len()).max().unwrap_or(1)
     }
 
@@ -283,13 +266,4 @@ fn check_folding(problem: &Problem, tiling: Tiling) -> Result<()> {
         return invalid("tiling", reason);
     }
     Ok(())
-}
-
-fn try_reserve<T>(list: &mut Vec<T>, more: usize) -> Result<()> {
-    let bytes = list.len().saturating_add(more).saturating_mul(size_of::<T>());
-    list.try_reserve(more).map_err(|_| Error::OutOfMemory { bytes })
-}
-
-fn try_push<T>(list: &mut Vec<T>, item: T) -> Result<()> {
-    try_reserve(list, 1).map(|()| list.push(item))
 }

@@ -5,7 +5,8 @@ use std::cmp::Reverse;
 use attn_api::limits::MAX_SPLITS;
 use attn_api::{Hints, Result};
 
-use super::{Merge, Schedule, TileRun, WorkItem, try_push};
+use super::runs::{cut_list, even_sizes};
+use super::{Merge, Schedule, WorkItem, try_push};
 
 /// When a row tile's keys are cut into parts that run apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +54,7 @@ impl Splitting {
 
     /// The equal parts for a row tile with `tiles` key tiles, in a problem with `total` of them.
     /// For [`PerSequence`](Self::PerSequence), the total is that of its sequence.
+    #[doc(hidden)]
     pub fn parts(&self, tiles: usize, total: u64) -> usize {
         let parts = match *self {
             Self::Always(parts) => parts.min(tiles),
@@ -93,10 +95,7 @@ impl Schedule {
         {
             let total = together.iter().map(|item| u64::from(item.tiles)).sum();
             for whole in together {
-                let parts = parts(whole, total);
-                let edge =
-                    |part: usize| (u64::from(whole.tiles) * part as u64 / parts as u64) as u32;
-                self.push_parts(whole, (0..parts).map(|part| edge(part + 1) - edge(part)))?;
+                self.push_parts(whole, even_sizes(whole.tiles, parts(whole, total)))?;
             }
         }
         Ok(())
@@ -153,26 +152,15 @@ impl Schedule {
     fn push_parts(
         &mut self,
         whole: &WorkItem,
-        sizes: impl ExactSizeIterator<Item = u32>,
+        sizes: impl ExactSizeIterator<Item = u32> + Clone,
     ) -> Result<()> {
         if sizes.len() == 1 {
             return try_push(&mut self.items, whole.clone());
         }
         let partials = self.partials()..self.partials() + sizes.len();
-        let (mut next_run, mut rest) = (whole.runs.start, TileRun::new(0..0, false));
-        for (slot, tiles) in partials.clone().zip(sizes) {
-            let (first_run, mut wanted) = (self.runs.len(), tiles);
-            while wanted > 0 {
-                if rest.start == rest.end {
-                    rest = self.runs[next_run];
-                    next_run += 1;
-                }
-                let taken = wanted.min(rest.end - rest.start);
-                try_push(&mut self.runs, TileRun { end: rest.start + taken, ..rest })?;
-                rest.start += taken;
-                wanted -= taken;
-            }
-            let (runs, partial) = (first_run..self.runs.len(), Some(slot as u32));
+        let lists = cut_list(&mut self.runs, whole.runs.start, sizes.clone())?;
+        for ((slot, tiles), runs) in partials.clone().zip(sizes).zip(lists) {
+            let partial = Some(slot as u32);
             try_push(&mut self.items, WorkItem { row_tile: whole.row_tile, runs, tiles, partial })?;
         }
         try_push(&mut self.merges, Merge { row_tile: whole.row_tile, partials })

@@ -6,6 +6,7 @@ use attn_api::backend::{Problem, Sequence};
 use attn_api::ir::{Coord, Op};
 use attn_api::{Coverage, Region, Result};
 
+use super::runs::RunList;
 use super::{TileRun, Tiling, try_push};
 use crate::Classifier;
 
@@ -76,11 +77,11 @@ impl TileMap {
         let reach = bands.reduce(|first, last| first.start..last.end).unwrap_or_default();
         let all_queries = queries(row_tiles.start).start..queries(row_tiles.end - 1).end;
         let mut shared = Vec::new();
-        search.bisect(&all_queries, reach, &mut RunList { first: 0, runs: &mut shared })?;
+        search.bisect(&all_queries, reach, &mut RunList::after(&mut shared))?;
 
         for row_tile in row_tiles.clone() {
             let (band, queries) = (band(row_tile), queries(row_tile));
-            let mut own = RunList { first: self.runs.len(), runs: &mut self.runs };
+            let mut own = RunList::after(&mut self.runs);
             for run in &shared {
                 let tiles = run.tiles().start.max(band.start)..run.tiles().end.min(band.end);
                 if run.is_masked && row_tiles.len() > 1 {
@@ -161,24 +162,6 @@ impl Search<'_, '_> {
                 self.bisect(queries, middle..tiles.end, found)
             }
             coverage => found.append(TileRun::new(tiles, coverage == Coverage::Partial)),
-        }
-    }
-}
-
-/// The list that starts at `runs[first]`, and grows at the end.
-struct RunList<'a> {
-    runs: &'a mut Vec<TileRun>,
-    first: usize,
-}
-
-impl RunList<'_> {
-    fn append(&mut self, run: TileRun) -> Result<()> {
-        match self.runs[self.first..].last_mut() {
-            Some(last) if last.end == run.start && last.is_masked == run.is_masked => {
-                last.end = run.end;
-                Ok(())
-            }
-            _ => try_push(self.runs, run),
         }
     }
 }

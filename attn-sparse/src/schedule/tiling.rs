@@ -29,10 +29,8 @@ impl Tiling {
     /// Folded tiles, unless the heads of a group differ in their masks or in being active, and one
     /// head's queries can fill a tile: a folded tile does the work that any of its heads needs.
     pub fn fitted(rows: usize, keys: usize, problem: &Problem, hints: &Hints) -> Self {
-        let mut groups = problem.active_heads().unwrap_or_default().chunks(problem.group_size());
-        let heads_differ = problem.mask_varies_with(Coord::Head)
-            || groups.any(|group| group.contains(&true) && group.contains(&false));
-        let longest = hints.capacity().map_or(problem.longest_query(), |most| most.queries());
+        let heads_differ = problem.mask_varies_with(Coord::Head) || problem.has_mixed_groups();
+        let longest = hints.capacity_for(problem).queries();
         if heads_differ && (longest >= rows || hints.is_batch_invariant()) {
             Self::new(rows, keys)
         } else {
@@ -41,7 +39,8 @@ impl Tiling {
     }
 
     /// The first head of each tile's heads, where any of them is active.
-    pub(super) fn working_heads(self, problem: &Problem) -> impl Iterator<Item = usize> {
+    #[doc(hidden)]
+    pub fn working_heads(self, problem: &Problem) -> impl Iterator<Item = usize> {
         let works = move |&first: &usize| {
             (first..first + self.folded_heads).any(|head| problem.is_active(head))
         };

@@ -1,7 +1,7 @@
 use attn_api::Coverage::{Empty, Full, Partial};
 use attn_api::expr::{Bool, Coords, Table};
 use attn_api::{Coverage, Region, SparseMask};
-use attn_sparse::Classifier;
+use attn_sparse::internal::Classifier;
 use attn_sparse::masks::Causal;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};

@@ -3,9 +3,10 @@ use std::sync::Arc;
 use attn_api::expr::Slot;
 use attn_api::ir::{Op, Varies};
 use attn_api::{Attention, Coverage, SparseMask, View};
+use attn_sparse::Pattern;
+use attn_sparse::internal::Classifier;
 use attn_sparse::masks::*;
 use attn_sparse::schedule::{Schedule, Splitting, Tiling};
-use attn_sparse::{Classifier, Pattern};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 

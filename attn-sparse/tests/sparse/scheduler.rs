@@ -155,18 +155,18 @@ fn every_kept_score_is_in_exactly_one_item() {
         }
         let capacity = Capacity::new(
             problem.sequences().len(),
-            problem.longest_query(),
-            problem.longest_keys(),
+            problem.longest_rows(),
+            problem.longest_kv_len(),
         );
-        let bounds = Schedule::bounds(&problem, tiling, splitting, capacity);
+        let bounds = Schedule::sizes_within(&problem, tiling, splitting, capacity);
         assert!(
             schedule.items().len() <= bounds.items() && schedule.merges().len() <= bounds.merges()
         );
         assert!(
             schedule.partials() <= bounds.partials()
-                && schedule.most_parts() <= bounds.most_parts()
+                && schedule.most_splits() <= bounds.most_splits()
         );
-        split += usize::from(schedule.most_parts() > 1);
+        split += usize::from(schedule.most_splits() > 1);
         check(&problem, &schedule);
     }
     assert!(split > 200);
@@ -193,7 +193,7 @@ fn only_long_sequences_are_split() {
     let balanced = schedule(Splitting::Balanced { items: 21, min_tiles: 2 });
     assert_eq!((balanced.merges().len(), balanced.items().len()), (1, 23));
     assert!(balanced.items().iter().all(|item| item.tiles() <= 5));
-    assert_eq!(schedule(Splitting::Balanced { items: 999, min_tiles: 10 }).most_parts(), 10);
+    assert_eq!(schedule(Splitting::Balanced { items: 999, min_tiles: 10 }).most_splits(), 10);
     assert_eq!(Splitting::Always(usize::MAX).parts(1 << 20, 1 << 20), MAX_SPLITS);
 }
 

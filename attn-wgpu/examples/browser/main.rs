@@ -57,7 +57,7 @@ impl Gpu {
         if queries == 0 || queries > keys || keys > 1 << 16 {
             return Err(JsError::new("it needs 1 <= queries <= keys <= 65536"));
         }
-        let gpu = &*self.0;
+        let gpu = &self.0;
         let random = |length: usize| {
             let value = |_| (4.0 * js_sys::Math::random() - 2.0) as f32;
             let values: Vec<f32> = (0..HEADS * length * HEAD_SIZE).map(value).collect();

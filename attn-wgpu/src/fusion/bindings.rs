@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use attn_api::DType;
-use attn_api::fusion::Job;
-use attn_api::fusion::gpu::{Form, Launches, Piece, Port};
+use attn_api::backend::fusion::Job;
+use attn_api::backend::fusion::gpu::{Form, Launches, Piece, Port};
 
 use crate::capabilities::Capabilities;
 

@@ -3,8 +3,8 @@
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use attn_api::fusion::gpu::Launches;
-use attn_api::fusion::{FusedCall, FusedKernel};
+use attn_api::backend::fusion::gpu::Launches;
+use attn_api::backend::fusion::{FusedCall, FusedKernel};
 use attn_api::{Error, Result, View};
 use wgpu::{BufferBinding, BufferUsages};
 

@@ -5,8 +5,8 @@ mod launch;
 mod source;
 mod tiling;
 
-use attn_api::fusion::gpu::{Blocks, Form, Launches, Room};
-use attn_api::fusion::{FusionBackend, Job, Kind, MAX_TENSORS, PreparedJob};
+use attn_api::backend::fusion::gpu::{Blocks, Form, Launches, Room};
+use attn_api::backend::fusion::{FusionBackend, Job, Kind, MAX_TENSORS, PreparedJob};
 use attn_api::{Error, Result};
 
 use crate::capabilities::Capabilities;

@@ -32,7 +32,7 @@ impl Places {
             problem.active_heads().map(|_| Vec::from_iter((0..problem.q_heads()).map(out_head)));
         let first_out_head = out_heads.map(|places| job.list(&places)).transpose()?;
 
-        let lists = || source::programs(problem).flat_map(|(_, program)| program.tables());
+        let lists = || problem.programs().flat_map(|(_, program)| program.tables());
         let mut bytes =
             4 * (job.table.len() + lists().map(|list| list.words().len()).sum::<usize>()) as u64;
         let scales =
@@ -53,7 +53,7 @@ impl Places {
 
         let place = |words: &[u32]| Ok([job.list(words)? as u32, words.len() as u32 - 1]);
         let tables: Vec<_> = lists().map(|list| list.words()).map(place).collect::<Result<_>>()?;
-        let parameters: usize = source::programs(problem).map(|(_, p)| p.parameters().len()).sum();
+        let parameters: usize = problem.programs().map(|(_, p)| p.parameters().len()).sum();
         Ok(Self { first_out_head, expression_words: parameters + 2 * tables.len(), tables, copied })
     }
 
@@ -95,7 +95,7 @@ impl Places {
 
     pub(super) fn expression_words(&self, problem: &Problem) -> Vec<u32> {
         let (mut words, mut places) = (Vec::new(), self.tables.iter());
-        for (_, program) in source::programs(problem) {
+        for (_, program) in problem.programs() {
             words.extend(program.parameters().iter().map(|value| value.to_bits()));
             words.extend(places.by_ref().take(program.tables().len()).flatten());
         }

@@ -16,7 +16,7 @@ pub(crate) fn copy_pages(
 ) -> Result<PreparedOperation<CopyProblem>> {
     let pool = Addressed::new(Source::Out, problem.pool(), Role::WrittenBlock);
     let ([_, heads, _, features], copies) = (pool.shape, problem.copies());
-    let rows = copies.iter().map(|copy| copy.rows as usize).max().unwrap_or(0);
+    let rows = copies.iter().map(|copy| copy.slots() as usize).max().unwrap_or(0);
     let staged =
         |pages| Addressed::packed(pool.dtype, Role::WrittenBlock, [pages, heads, rows, features]);
     let batch = saturate(STAGED_BYTES / staged(1).end().max(1)).clamp(1, copies.len().max(1));
@@ -30,9 +30,10 @@ pub(crate) fn copy_pages(
     for copies in copies.chunks(batch) {
         let (mut gathered, mut scattered) = (Vec::new(), Vec::new());
         for (place, copy) in copies.iter().enumerate() {
-            let page = |page: usize| [page..page + 1, 0..heads, 0..copy.rows as usize, 0..features];
-            gathered.push((page(place), [copy.from as usize, 0, 0, 0]));
-            scattered.push((page(copy.to as usize), [place, 0, 0, 0]));
+            let page =
+                |page: usize| [page..page + 1, 0..heads, 0..copy.slots() as usize, 0..features];
+            gathered.push((page(place), [copy.source() as usize, 0, 0, 0]));
+            scattered.push((page(copy.target() as usize), [place, 0, 0, 0]));
         }
         job.add_blocks(&step(&pool, &staged(batch)), &gathered)?;
         job.add_blocks(&step(&staged(batch), &pool), &scattered)?;

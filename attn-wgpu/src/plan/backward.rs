@@ -86,11 +86,8 @@ impl Backward<'_> {
 
     /// A folded tile would add an inactive head's rows to dK and dV.
     fn pass(&self, shape: &Shape) -> Pass {
-        let mut groups =
-            self.problem.active_heads().unwrap_or_default().chunks(self.problem.group_size());
-        let are_alike = groups.all(|group| group.iter().all(|&is_active| is_active == group[0]));
         let pass = self.planner.pass(shape);
-        Pass { folds: pass.folds && are_alike, ..pass }
+        Pass { folds: pass.folds && !self.problem.has_mixed_groups(), ..pass }
     }
 
     /// The gradients of inactive heads, and of the slots that hold no key.
@@ -233,8 +230,8 @@ impl Backward<'_> {
         let needed = [
             problem.sequences().len(),
             problem.q_heads(),
-            problem.longest_query(),
-            problem.longest_keys(),
+            problem.longest_rows(),
+            problem.longest_kv_len(),
         ];
         let has_own_elements = loads.len() <= 1
             && loads.iter().all(|load| load.is_per_score())

@@ -3,6 +3,8 @@
 use attn_api::backend::{Call, Prepared, Problem, Sequence};
 use attn_api::{Hints, Result};
 
+use attn_sparse::internal::Class;
+
 use super::records::Turns;
 use super::{Pass, Planner, storage_bindings};
 use crate::WgpuBackend;
@@ -12,8 +14,8 @@ use crate::source::{MERGE_QUADS, Variant};
 
 /// The table, Q, K, V, the output, the LSE and the partial results.
 const BINDINGS: usize = 7;
-/// The most rows of each class of sequences that has a kernel of its own, the longest first.
-const CLASSES: [usize; 4] = [usize::MAX, 16, 8, 4];
+/// The most rows of each class of short sequences that has a kernel of its own.
+const CLASS_ROWS: [usize; 3] = [4, 8, 16];
 
 pub(crate) fn forward(backend: &WgpuBackend, problem: &Problem, hints: &Hints) -> Result<Prepared> {
     // Where bindings are short, two scales take those of the results, which the merge then writes.
@@ -39,10 +41,10 @@ pub(crate) fn forward(backend: &WgpuBackend, problem: &Problem, hints: &Hints) -
     let mut loops = Vec::new();
     let whole = Demand::of(problem, Gives::Output);
     let classes = classes(problem, hints);
-    for &(class, held) in &classes {
+    for &(ref class, held) in &classes {
         let shape = shape::choose(planner.job.device(), Demand { held, ..whole }, hints)?;
-        let wanted = |sequence: &Sequence| class_of(problem, sequence) == class;
-        let pass = planner.attend(&shape, writes_results, wanted)?;
+
+        let pass = planner.attend(&shape, writes_results, |sequence| class.holds(sequence))?;
         loops.push((shape, pass));
     }
     if classes.is_empty() {
@@ -52,31 +54,26 @@ pub(crate) fn forward(backend: &WgpuBackend, problem: &Problem, hints: &Hints) -
     }
 
     let choice = planner.choice(&loops);
-    let choice = if hints.is_batch_invariant() { choice.with_batch_invariance() } else { choice };
+
     let (launch, workspace) = planner.finish()?;
     let kernel = move |call: Call<'_>| run(&launch, call);
     Ok(Prepared::new(problem, choice, kernel).with_workspace(workspace))
 }
 
-fn class_of(problem: &Problem, sequence: &Sequence) -> usize {
-    let rows = sequence.q_len() * problem.group_size();
-    CLASSES.into_iter().rfind(|&most| rows <= most).unwrap_or(usize::MAX)
-}
-
-/// The classes that occur, each with the rows to shape its kernel for; or none, if one kernel is
+/// The classes that occur, longest first, each with the rows to shape its kernel for; or none, if one kernel is
 /// to take all. A paged batch mixes prefill with decoding, and under batch invariance a sequence's
 /// kernel must follow from its own length.
-fn classes(problem: &Problem, hints: &Hints) -> Vec<(usize, usize)> {
+fn classes(problem: &Problem, hints: &Hints) -> Vec<(Class, usize)> {
     let is_mixed = problem.pages().is_some() && hints.tile().is_none();
     if !is_mixed && !hints.is_batch_invariant() {
         return Vec::new();
     }
-    let rows = |class: usize| {
-        let members = problem.sequences().filter(|sequence| class_of(problem, sequence) == class);
-        let longest = members.map(|sequence| sequence.q_len() * problem.group_size()).max()?;
-        Some((class, if hints.is_batch_invariant() { class } else { longest }))
+    let with_rows = |class: Class| {
+        let longest = class.members(problem).map(|sequence| sequence.q_len()).max()?;
+        let queries = if hints.is_batch_invariant() { class.most_queries() } else { longest };
+        Some((class, queries.saturating_mul(problem.group_size())))
     };
-    CLASSES.into_iter().filter_map(rows).collect()
+    Class::all(problem, &CLASS_ROWS, true).into_iter().rev().filter_map(with_rows).collect()
 }
 
 /// The output and the LSE, each with its binding's name and its value for an inactive head.

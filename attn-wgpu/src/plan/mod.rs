@@ -47,7 +47,7 @@ struct Pass {
     splitting: Splitting,
     /// The most pages of the pool that one part may span.
     pages: Option<usize>,
-    most_parts: usize,
+    most_splits: usize,
 }
 
 impl<'a> Planner<'a> {
@@ -109,7 +109,7 @@ impl<'a> Planner<'a> {
         let rows = if holds_keys { streamed } else { held };
         let folds = Tiling::fitted(rows, 1, self.problem, self.hints).folded_heads() > 1;
         let splitting = splitting.following(self.hints);
-        Pass { holds_keys, held, streamed, folds, splitting, pages: None, most_parts: 1 }
+        Pass { holds_keys, held, streamed, folds, splitting, pages: None, most_splits: 1 }
     }
 
     /// Calls `add` with the work of the `wanted` sequences, and gives the pass as it came to fit.
@@ -123,7 +123,7 @@ impl<'a> Planner<'a> {
     ) -> Result<Pass> {
         loop {
             let work = self.work(pass, &wanted)?;
-            pass.most_parts = work.most_parts();
+            pass.most_splits = work.most_splits();
             let is_divisible = work.items.iter().any(|item| item.length > pass.streamed);
             match add(self, work)? {
                 Ok(()) => return Ok(pass),
@@ -155,7 +155,7 @@ impl<'a> Planner<'a> {
         }
         let mut work = Work::of_rows(problem, &schedule)?;
         if let Some((tables, pages)) = problem.pages().zip(pass.pages) {
-            work.split_by_pages(tables, pages, pass.splitting, pass.streamed);
+            work.split_by_pages(tables, pages, pass.splitting, pass.streamed)?;
         }
         Ok(work)
     }
@@ -181,7 +181,7 @@ impl<'a> Planner<'a> {
 
         let parts = match pass.splitting {
             Splitting::Always(parts) => parts,
-            _ => pass.most_parts,
+            _ => pass.most_splits,
         };
         let can_split = match is_paged {
             true => pass.pages != Some(1),
@@ -221,7 +221,7 @@ impl<'a> Planner<'a> {
             .min(device.window_bytes())
             .min(device.buffer_bytes().saturating_sub(taken));
         // A merge needs all its parts at once.
-        work.slots().min(saturate(room / slot_bytes.max(1)).max(work.most_parts()))
+        work.slots().min(saturate(room / slot_bytes.max(1)).max(work.most_splits()))
     }
 
     fn listing<'w>(&self, work: &'w Work, shape: &Shape) -> Listing<'w>
@@ -231,7 +231,7 @@ impl<'a> Planner<'a> {
         let problem = self.problem;
         // Streaming is bound by memory, which costs about as much as this many rows would.
         let held = if shape.main_loop == Loop::Decode { 32 } else { shape.held };
-        let operations: usize = source::programs(problem).map(|(_, p)| p.nodes().len()).sum();
+        let operations: usize = problem.programs().map(|(_, p)| p.nodes().len()).sum();
         let [first, second] = shape.gives.sums().map(usize::from);
         let (dots, sums) = match shape.gives {
             Gives::Output | Gives::Values => (problem.head_size(), problem.value_size()),
@@ -271,7 +271,7 @@ impl<'a> Planner<'a> {
     /// The choice names the first of the main loops, which holds rows.
     fn choice(&self, loops: &[(Shape, Pass)]) -> Choice {
         let (shape, pass) = &loops[0];
-        let parts = loops.iter().map(|(_, pass)| pass.most_parts).max().unwrap_or(1);
+        let parts = loops.iter().map(|(_, pass)| pass.most_splits).max().unwrap_or(1);
         // Fitted to `benches/sparsity.rs` on an H100.
         let costs = match shape.main_loop {
             Loop::Decode => TileCosts::new(100, 32, 0, 33),
@@ -280,7 +280,7 @@ impl<'a> Planner<'a> {
         Choice::new(shape.family, shape.reason())
             .with_costs(costs)
             .with_tile(pass.held, pass.streamed)
-            .with_splits(self.hints.splits().unwrap_or(parts))
+            .following(self.hints, parts)
             .with_shared_memory(
                 loops.iter().map(|(shape, _)| shape.shared_memory).max().unwrap_or(0),
             )
@@ -300,7 +300,7 @@ fn storage_bindings(backend: &WgpuBackend) -> usize {
 
 /// The tensor at `index` among those that the expressions read.
 fn loaded(problem: &Problem, index: usize) -> Addressed {
-    let loads = source::programs(problem).flat_map(|(_, program)| {
+    let loads = problem.programs().flat_map(|(_, program)| {
         program.nodes().iter().filter_map(move |node| match node.op() {
             Op::Load { tensor, index: axes } if tensor == index => {
                 Some(axes.map(|axis| coordinate(program.nodes()[axis.index()].op())))

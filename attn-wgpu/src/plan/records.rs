@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use attn_api::Result;
 use attn_api::backend::{Problem, Sequence};
+use attn_api::internal::try_with_capacity;
 use attn_api::ir::Coord;
 
-use super::work::{Held, Work, reserved};
+use super::work::{Held, Work};
 use crate::launch::{Addressed, NONE, Record, RecordWords, Role, Window};
 
 /// Which steps run the items that are whole, the parts of the others, and each of their merges.
@@ -62,7 +63,7 @@ impl<'a> Listing<'a> {
             (batch, slots.start - first_slots[batch]..slots.end - first_slots[batch])
         };
 
-        let mut records = reserved(items.len() + merges.len() * turns.merges.len())?;
+        let mut records = try_with_capacity(items.len() + merges.len() * turns.merges.len())?;
         records.extend(items.iter().map(|item| {
             let (batch, slots) = in_batch(item.slot.map_or(0..0, |slot| slot..slot + 1));
             let step = if item.slot.is_some() { turns.parts } else { turns.whole };
@@ -136,7 +137,7 @@ impl ItemRecord<'_> {
         };
         let (ids, size) = (tables.table(sequence.index()), tables.page_size());
         let read = self.listing.work.runs[self.runs.clone()].iter().flat_map(|run| {
-            &ids[run.positions.start / size..run.positions.end.div_ceil(size).min(ids.len())]
+            &ids[run.tiles().start / size..run.tiles().end.div_ceil(size).min(ids.len())]
         });
         [spanning(read.map(|&id| id as usize)), 0..size]
     }
@@ -190,8 +191,7 @@ impl Record for ItemRecord<'_> {
         let (sequence, folded) = (problem.sequence(self.held.sequence), work.folded_heads);
         let runs = &work.runs[self.runs.clone()];
         let streamed = runs.first().zip(runs.last());
-        let streamed =
-            streamed.map_or(0..0, |(first, last)| first.positions.start..last.positions.end);
+        let streamed = streamed.map_or(0..0, |(first, last)| first.tiles().start..last.tiles().end);
         let (rows, keys) = match work.holds_keys {
             true => (
                 streamed.start..streamed.end.min(sequence.q_len() * folded),

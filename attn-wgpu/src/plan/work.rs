@@ -1,18 +1,14 @@
 //! A schedule in the terms that the kernels have: what each item holds, and what it streams.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 
 use attn_api::backend::Problem;
-use attn_api::{Error, PageTables, Result};
+use attn_api::internal::try_with_capacity;
+use attn_api::{PageTables, Result};
+use attn_sparse::internal::{RunList, cut_list, even_sizes};
 use attn_sparse::schedule::{KeySchedule, RowTile, Schedule, Splitting, TileRun};
-
-/// Streamed positions. The kernel cuts the last run short at the sequence's end.
-#[derive(Clone, Debug)]
-pub(super) struct Run {
-    pub(super) positions: Range<usize>,
-    pub(super) is_masked: bool,
-}
 
 /// Folded rows of the heads from `head` on, or keys of that head's group.
 #[derive(Clone, Debug)]
@@ -36,24 +32,16 @@ pub(super) struct Item {
 pub(super) struct Work {
     pub(super) holds_keys: bool,
     pub(super) folded_heads: usize,
-    pub(super) runs: Vec<Run>,
+    /// Runs of streamed positions. The kernel cuts the last one short at the sequence's end.
+    pub(super) runs: Vec<TileRun>,
     pub(super) items: Vec<Item>,
     /// The tiles that were split, each with the slots of its parts.
     pub(super) merges: Vec<(Held, Range<usize>)>,
 }
 
-pub(super) fn reserved<T>(len: usize) -> Result<Vec<T>> {
-    let (mut list, bytes) = (Vec::new(), len.saturating_mul(size_of::<T>()));
-    list.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
-    Ok(list)
-}
-
-fn in_positions(runs: &[TileRun], tile: usize) -> Vec<Run> {
-    let run = |run: &TileRun| Run {
-        positions: run.tiles().start * tile..run.tiles().end * tile,
-        is_masked: run.is_masked(),
-    };
-    runs.iter().map(run).collect()
+fn in_positions(runs: &[TileRun], tile: usize) -> Vec<TileRun> {
+    let positions = |run: &TileRun| run.tiles().start * tile..run.tiles().end * tile;
+    runs.iter().map(|run| TileRun::new(positions(run), run.is_masked())).collect()
 }
 
 impl Work {
@@ -64,17 +52,18 @@ impl Work {
             head: tile.head(),
             positions: tiling.folded_rows(&problem.sequence(tile.sequence()), tile.index()),
         };
-        let part_of = |slot: usize| {
-            let merge = merges.partition_point(|merge| merge.partials().end <= slot);
-            slot - merges[merge].partials().start
-        };
-        let mut items = reserved(schedule.items().len())?;
-        items.extend(schedule.items().iter().map(|item| Item {
-            held: held(item.row_tile()),
-            runs: item.runs(),
-            length: item.tiles() * tiling.keys(),
-            part: item.partial().map_or(0, part_of),
-            slot: item.partial(),
+        let mut items = try_with_capacity(schedule.items().len())?;
+        items.extend(schedule.items().iter().map(|item| {
+            Item {
+                held: held(item.row_tile()),
+                runs: item.runs(),
+                length: item.tiles() * tiling.keys(),
+                part: item
+                    .partial()
+                    .zip(schedule.merge_of(item))
+                    .map_or(0, |(slot, merge)| slot - merge.partials().start),
+                slot: item.partial(),
+            }
         }));
         Ok(Self {
             holds_keys: false,
@@ -96,7 +85,7 @@ impl Work {
             holds_keys: true,
             folded_heads: tiling.folded_heads(),
             runs: in_positions(schedule.runs(), tiling.rows()),
-            items: reserved(schedule.items().len())?,
+            items: try_with_capacity(schedule.items().len())?,
             merges: Vec::new(),
         };
         // Heads and sequences that share their runs share the parts too.
@@ -107,10 +96,13 @@ impl Work {
             let held = Held { sequence, head: item.kv_head() * problem.group_size(), positions };
             let mut parts = Vec::new();
             for (head, runs) in schedule.heads(item).filter(|(_, runs)| !runs.is_empty()) {
-                let cut = cuts.entry(runs.clone()).or_insert_with(|| {
-                    let tiles = work.length(&runs) / tiling.rows();
-                    work.cut(runs, tiling.rows(), splitting.parts(tiles, total))
-                });
+                let cut = match cuts.entry(runs.clone()) {
+                    Entry::Occupied(known) => known.into_mut(),
+                    Entry::Vacant(new) => {
+                        let splits = splitting.parts(work.length(&runs) / tiling.rows(), total);
+                        new.insert(work.cut(runs, tiling.rows(), splits)?)
+                    }
+                };
                 parts.extend(cut.iter().enumerate().map(|(part, runs)| (head, part, runs.clone())));
             }
             work.push(held, &parts);
@@ -119,31 +111,16 @@ impl Work {
     }
 
     fn length(&self, runs: &Range<usize>) -> usize {
-        self.runs[runs.clone()].iter().map(|run| run.positions.len()).sum()
+        self.runs[runs.clone()].iter().map(|run| run.tiles().len()).sum()
     }
 
     /// Cuts runs into even parts of whole tiles, and gives the runs of each.
-    fn cut(&mut self, runs: Range<usize>, tile: usize, parts: usize) -> Vec<Range<usize>> {
+    fn cut(&mut self, runs: Range<usize>, tile: usize, parts: usize) -> Result<Vec<Range<usize>>> {
         if parts == 1 {
-            return vec![runs];
+            return Ok(vec![runs]);
         }
-        let tiles = (self.length(&runs) / tile) as u64;
-        let edge = |part: usize| (tiles * part as u64 / parts as u64) as usize * tile;
-        let (mut next, mut rest) = (runs.start, Run { positions: 0..0, is_masked: false });
-        let cut_one = |part: usize| {
-            let (first, mut wanted) = (self.runs.len(), edge(part + 1) - edge(part));
-            while wanted > 0 {
-                if rest.positions.is_empty() {
-                    (rest, next) = (self.runs[next].clone(), next + 1);
-                }
-                let (start, taken) = (rest.positions.start, wanted.min(rest.positions.len()));
-                self.runs.push(Run { positions: start..start + taken, ..rest });
-                rest.positions.start += taken;
-                wanted -= taken;
-            }
-            first..self.runs.len()
-        };
-        (0..parts).map(cut_one).collect()
+        let sizes = even_sizes((self.length(&runs) / tile) as u32, parts);
+        cut_list(&mut self.runs, runs.start, sizes.map(|tiles| tiles * tile as u32))
     }
 
     /// Adds a tile, whose parts each have a head, a number and runs.
@@ -172,47 +149,55 @@ impl Work {
         pages: usize,
         splitting: Splitting,
         keys: usize,
-    ) {
-        let (size, mut cuts) = (tables.page_size(), HashMap::new());
+    ) -> Result<()> {
+        let mut cuts = HashMap::new();
         let total = self.items.iter().map(|item| (item.length / keys) as u64).sum();
         for Item { held, runs, .. } in std::mem::take(&mut self.items) {
-            let (ids, len) = (tables.table(held.sequence), tables.lens()[held.sequence]);
-            let cut = cuts.entry((held.sequence, runs.clone())).or_insert_with(|| {
-                let mut pieces = Vec::new();
-                for run in &self.runs[runs] {
-                    let (start, end) = (run.positions.start, run.positions.end.min(len));
-                    pieces.extend((start / size..end.div_ceil(size)).map(|page| {
-                        let positions = start.max(page * size)..end.min((page + 1) * size);
-                        (ids[page] as usize / pages, Run { positions, ..*run })
-                    }));
+            let cut: &Vec<_> = match cuts.entry((held.sequence, runs.clone())) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    let mut cut = Vec::new();
+                    for (stretch, runs) in self.by_stretch(runs, tables, held.sequence, pages)? {
+                        let parts = splitting.parts(self.length(&runs) / keys, total);
+                        cut.extend(
+                            self.cut(runs, 1, parts)?.into_iter().map(|runs| (stretch, runs)),
+                        );
+                    }
+                    new.insert(cut)
                 }
-                pieces.sort_by_key(|(stretch, _)| *stretch);
-                Vec::from_iter(pieces.chunk_by(|a, b| a.0 == b.0).flat_map(|stretch| {
-                    let runs = self.push_joined(stretch.iter().map(|(_, run)| run.clone()));
-                    let parts = splitting.parts(self.length(&runs) / keys, total);
-                    self.cut(runs, 1, parts).into_iter().map(|runs| (stretch[0].0, runs))
-                }))
-            });
+            };
             let parts =
                 Vec::from_iter(cut.iter().map(|(part, runs)| (held.head, *part, runs.clone())));
             self.push(held, &parts);
         }
+        Ok(())
     }
 
-    fn push_joined(&mut self, runs: impl Iterator<Item = Run>) -> Range<usize> {
-        let first = self.runs.len();
-        for run in runs {
-            match self.runs[first..].last_mut() {
-                Some(last)
-                    if (last.positions.end, last.is_masked)
-                        == (run.positions.start, run.is_masked) =>
-                {
-                    last.positions.end = run.positions.end;
-                }
-                _ => self.runs.push(run),
-            }
+    /// Each stretch of `pages` pages that these runs of a sequence read, with new runs for it.
+    fn by_stretch(
+        &mut self,
+        runs: Range<usize>,
+        tables: &PageTables,
+        sequence: usize,
+        pages: usize,
+    ) -> Result<Vec<(usize, Range<usize>)>> {
+        let (ids, len, size) =
+            (tables.table(sequence), tables.lens()[sequence], tables.page_size());
+        let mut pieces = Vec::new();
+        for run in &self.runs[runs] {
+            let (start, end) = (run.tiles().start, run.tiles().end.min(len));
+            pieces.extend((start / size..end.div_ceil(size)).map(|page| {
+                let positions = start.max(page * size)..end.min((page + 1) * size);
+                (ids[page] as usize / pages, TileRun::new(positions, run.is_masked()))
+            }));
         }
-        first..self.runs.len()
+        pieces.sort_by_key(|(stretch, _)| *stretch);
+        let list = |stretch: &[(usize, TileRun)]| {
+            let mut list = RunList::after(&mut self.runs);
+            stretch.iter().try_for_each(|&(_, run)| list.append(run))?;
+            Ok((stretch[0].0, list.place()))
+        };
+        pieces.chunk_by(|a, b| a.0 == b.0).map(list).collect()
     }
 
     /// Gives each tile that was not split a slot and a merge all the same.
@@ -234,7 +219,7 @@ impl Work {
         self.merges.last().map_or(0, |(_, slots)| slots.end)
     }
 
-    pub(super) fn most_parts(&self) -> usize {
+    pub(super) fn most_splits(&self) -> usize {
         self.merges.iter().map(|(_, slots)| slots.len()).max().unwrap_or(1)
     }
 
@@ -245,8 +230,8 @@ impl Work {
 
     /// The runs as `items.wgsl` reads them.
     pub(super) fn run_words(&self) -> Vec<u32> {
-        let words = |run: &Run| {
-            [run.positions.start as u32, (run.positions.end as u32) << 1 | u32::from(run.is_masked)]
+        let words = |run: &TileRun| {
+            [run.tiles().start as u32, (run.tiles().end as u32) << 1 | u32::from(run.is_masked())]
         };
         self.runs.iter().flat_map(words).collect()
     }

@@ -85,7 +85,7 @@ impl Shape {
     /// Whether dK and dV fit in its registers together, beside the keys and values if it keeps those.
     pub(crate) fn fuses_well(&self, problem: &Problem) -> bool {
         let size = problem.head_size().max(problem.value_size());
-        let is_plain = problem.group_size() == 1 && crate::source::programs(problem).count() == 0;
+        let is_plain = problem.group_size() == 1 && problem.programs().count() == 0;
         let most = if is_plain { MOST_FUSED_FEATURES } else { ROOMY_FEATURES };
         self.main_loop == Loop::Tiled || self.is_compact || size <= most
     }
@@ -114,14 +114,14 @@ pub(crate) struct Demand {
 
 impl Demand {
     pub(crate) fn of(problem: &Problem, gives: Gives) -> Self {
-        let rows = problem.longest_query() * problem.group_size();
+        let rows = problem.longest_rows() * problem.group_size();
         Self {
             dtype: problem.dtype(),
             head_size: problem.head_size(),
             value_size: problem.value_size(),
             is_quantised: problem.kv_scales().is_some(),
             gives,
-            held: if gives.holds_keys() { problem.longest_keys() } else { rows },
+            held: if gives.holds_keys() { problem.longest_kv_len() } else { rows },
         }
     }
 

@@ -8,13 +8,6 @@ use super::dialect::Wgsl;
 use super::{kernel, type_code};
 use crate::unsupported;
 
-/// The programs, in the order of their words in the call.
-pub(crate) fn programs(problem: &Problem) -> impl Iterator<Item = (&'static str, &Program)> {
-    let dropout = problem.dropout().map(|dropout| dropout.keep());
-    let named = [("score", problem.score()), ("mask", problem.mask()), ("dropout", dropout)];
-    named.into_iter().filter_map(|(name, program)| Some((name, program?)))
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Expressions {
     functions: String,
@@ -26,7 +19,7 @@ pub(super) struct Expressions {
 impl Expressions {
     pub(super) fn of(problem: &Problem, is_bound: &[bool]) -> Self {
         let (mut functions, mut words) = (String::new(), 0);
-        for (name, program) in programs(problem) {
+        for (name, program) in problem.programs() {
             functions += &program.print(name, &Wgsl::new(program, words));
             words += Wgsl::words(program);
         }

@@ -9,7 +9,7 @@ pub(crate) mod template;
 use attn_api::{DType, Result};
 
 use expressions::Expressions;
-pub(crate) use expressions::programs;
+
 pub(crate) use helpers::{APPEND_HEADS, MERGE_QUADS, TERMS_ROWS};
 pub(crate) use main_loops::{Reading, scales_first};
 pub(crate) use template::Settings;

@@ -56,11 +56,11 @@ fn misused_buffers_are_errors() -> Outcome {
     let uniform = own_buffer(&backend, &[0.0], BufferUsages::UNIFORM);
     assert!(matches!(backend.wrap(uniform), Err(Error::InvalidTensor { .. })));
 
-    let x = Tensor::zeros(&backend, DType::F32, &[1; 4])?;
+    let x = Tensor::zeros(&shared(&backend), DType::F32, &[1; 4])?;
     let run = |out: ViewMut<'_>| {
         Attention::new().run(&shared(&backend), Tensors::new(x.view(), x.view(), x.view(), out))
     };
-    let mut elsewhere = Tensor::zeros(&other, DType::F32, &[1; 4])?;
+    let mut elsewhere = Tensor::zeros(&shared(&other), DType::F32, &[1; 4])?;
     assert!(matches!(run(elsewhere.view_mut()), Err(Error::WrongDevice { tensor: "out", .. })));
 
     let mut alias = backend.wrap(backend.buffer(&x.view()).unwrap().clone())?;
@@ -77,7 +77,7 @@ fn misused_buffers_are_errors() -> Outcome {
         assert!(matches!(result, Err(Error::Device { .. })), "{result:?}");
     }
     // None of that has harmed the device.
-    Ok(run(Tensor::zeros(&backend, DType::F32, &[1; 4])?.view_mut())?)
+    Ok(run(Tensor::zeros(&shared(&backend), DType::F32, &[1; 4])?.view_mut())?)
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Fused jobs at the sizes and limits that random graphs do not reach.
 
 use attn_api::DType::{BF16, F16, F32};
-use attn_api::fusion::{Activation, FusedPlan};
+use attn_api::backend::fusion::{Activation, FusedPlan};
 use attn_conformance::FusedCase;
 
 use super::{open, open_as, open_with, shared};

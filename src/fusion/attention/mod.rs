@@ -293,11 +293,9 @@ fn check_device(context: &Context<'_>, call: &AttentionCall) -> Result<(), Strin
             Tensors::new(views[0], views[1], views[2], ViewMut::placeholder(out)?),
         )
     };
-    let lacking =
-        context.backend.features().lacking(&problem().map_err(|error| error.to_string())?);
-    lacking.map_or(Ok(()), |what| {
-        Err(format!("backend `{}` does not support {what}", context.backend.name()))
-    })
+    let backend = context.backend;
+    let checked = problem().and_then(|problem| backend.features().check(backend.name(), &problem));
+    checked.map_err(|error| error.to_string())
 }
 
 /// Where a result's only reader copies it into another order, as joining the heads does, the kernel

@@ -4,8 +4,8 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use std::sync::Arc;
 
 use attn_api::backend::Problem;
+use attn_api::backend::fusion::Activation;
 use attn_api::expr::{Bool, Coords, F32, I32, Slot};
-use attn_api::fusion::Activation;
 use attn_api::ir::{BinaryOp, Scalar, Type, UnaryOp};
 use attn_api::{Attention, Layout, Result, SparseMask, Tensors, View, ViewMut};
 

@@ -1,6 +1,6 @@
 //! Splits the chain between the two products into a scale, masks and a score change.
 
-use attn_api::fusion::{Activation, Step};
+use attn_api::backend::fusion::{Activation, Step};
 use attn_api::ir::{BinaryOp, NodeId, Scalar, Type, UnaryOp};
 use attn_api::{DType, bf16, f16};
 

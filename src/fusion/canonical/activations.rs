@@ -3,7 +3,7 @@
 //! A candidate is a handful of sums, products and quotients around one `exp`, `tanh` or `erf`.
 //! Such a function has no kinks to hide between the probes.
 
-use attn_api::fusion::Activation;
+use attn_api::backend::fusion::Activation;
 use attn_api::ir::{BinaryOp, UnaryOp};
 
 use crate::fusion::evaluate::elementwise;

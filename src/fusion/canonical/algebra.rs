@@ -1,6 +1,6 @@
 //! One spelling for each elementwise formula. No rule moves its own node by more than a rounding.
 
-use attn_api::fusion::Activation;
+use attn_api::backend::fusion::Activation;
 use attn_api::ir::{BinaryOp, UnaryOp};
 
 use super::{Canonical, activations};

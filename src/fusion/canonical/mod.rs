@@ -11,7 +11,7 @@ use attn_api::DType;
 use super::dim::Dim;
 use super::form::Form;
 use super::node::{Fold, Id, Node, Nodes, Op};
-use attn_api::fusion::MAX_AXES;
+use attn_api::backend::fusion::MAX_AXES;
 pub(super) use quotients::fragile_quotients;
 
 /// The most pieces that one kernel chooses among. Each piece of a longer `cat` has its own.

@@ -1,7 +1,7 @@
 //! Elementwise operations, reductions and products.
 
 use attn_api::DType;
-use attn_api::fusion::Activation;
+use attn_api::backend::fusion::Activation;
 use attn_api::ir::{BinaryOp, Type, UnaryOp};
 
 use super::{Value, broadcast};

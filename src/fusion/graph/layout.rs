@@ -1,7 +1,7 @@
 //! Operations that move elements. Most cost nothing, since kernels read through them.
 
 use attn_api::DType;
-use attn_api::fusion::MAX_AXES;
+use attn_api::backend::fusion::MAX_AXES;
 use attn_api::ir::Type;
 
 use super::{Operand, Value, Window, broadcast};

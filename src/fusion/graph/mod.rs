@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use attn_api::DType;
-use attn_api::fusion::MAX_AXES;
+use attn_api::backend::fusion::MAX_AXES;
 use attn_api::ir::{Scalar, Type};
 
 use super::dim::{Dim, MAX_SYMBOLS, Shape, Sizes};

@@ -1,6 +1,6 @@
 //! Turns a group into a program.
 
-use attn_api::fusion::{Kind, MAX_READS, Program, Reduction, Step};
+use attn_api::backend::fusion::{Kind, MAX_READS, Program, Reduction, Step};
 use attn_api::ir::{BinaryOp, NodeId, Scalar, Type, UnaryOp};
 use attn_api::{DType, Result};
 

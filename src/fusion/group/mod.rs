@@ -7,7 +7,7 @@
 mod emit;
 mod template;
 
-use attn_api::fusion::{MAX_AXES, MAX_READS, MAX_STEPS, MAX_WRITES};
+use attn_api::backend::fusion::{MAX_AXES, MAX_READS, MAX_STEPS, MAX_WRITES};
 
 use super::dim::Dim;
 use super::form::{Form, Misfit};

@@ -1,6 +1,6 @@
 //! A job whose sizes are still open.
 
-use attn_api::fusion::{Access, Draft, Kind, Program};
+use attn_api::backend::fusion::{Access, Draft, Kind, Program};
 use attn_api::ir::Scalar;
 
 use crate::fusion::dim::{Dim, Sizes};

@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 
-use attn_api::fusion::Rates;
+use attn_api::backend::fusion::Rates;
 use attn_api::{DType, Layout, Tensor, View, ViewMut};
 
 use super::dim::Sizes;
@@ -52,7 +52,7 @@ impl Compiled {
     pub(super) fn new(engine: Engine, schedule: Schedule) -> Result<Self> {
         let constants = schedule.written.constants.iter();
         let constants =
-            constants.map(|values| Tensor::from_slice(&*engine.backend, values, &[values.len()]));
+            constants.map(|values| Tensor::from_slice(&engine.backend, values, &[values.len()]));
         let constants = constants.collect::<attn_api::Result<_>>()?;
         let (homes, buffers) = buffers::assign(&schedule);
         let memory = (0..buffers.len() + schedule.written.inputs.len()).map(|_| None).collect();
@@ -92,7 +92,7 @@ impl Compiled {
     pub fn call(&mut self, inputs: &[View<'_>]) -> Result<Vec<Tensor>> {
         let layouts = self.output_layouts(inputs)?.into_iter();
         let outputs = layouts
-            .map(|layout| Tensor::zeros(&*self.engine.backend, layout.dtype(), layout.shape()));
+            .map(|layout| Tensor::zeros(&self.engine.backend, layout.dtype(), layout.shape()));
         let mut outputs = outputs.collect::<attn_api::Result<Vec<_>>>()?;
         self.run(inputs, &mut outputs.iter_mut().map(Tensor::view_mut).collect::<Vec<_>>())?;
         Ok(outputs)
@@ -206,7 +206,7 @@ impl Compiled {
         }
         for (memory, need) in self.memory.iter_mut().zip(needs) {
             if let (None, Some((dtype, len))) = (&memory, need) {
-                *memory = Some(Tensor::zeros(&*self.engine.backend, dtype, &[len])?);
+                *memory = Some(Tensor::zeros(&self.engine.backend, dtype, &[len])?);
             }
         }
         Ok(())

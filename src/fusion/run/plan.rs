@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use attn_api::fusion::{Access, Draft, FusedPlan, Program, Step, part_of, part_of_mut};
+use attn_api::backend::fusion::{Access, Draft, FusedPlan, Program, Step, part_of, part_of_mut};
 use attn_api::{Attention, AttentionBackend, DType, Layout, Tensor, Tensors, View, ViewMut};
 
 use super::Compiled;

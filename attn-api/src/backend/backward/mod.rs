@@ -86,7 +86,8 @@ impl BackwardProblem {
         self.0.backward.as_ref().expect("it is only made from a problem with a backward part")
     }
 
-    /// [`LARGE_LSE`], but 2^24 for a [shard](crate::Attention::key_shard). A shard's LSE may cover
+    /// The size of LSE from which f32 has lost too much of the log of the sum: 256, but 2^24 for a
+    /// [shard](crate::Attention::key_shard). A shard's LSE may cover
     /// keys that it does not have, so it is trusted for as long as it says anything of the sum.
     pub fn large_lse(&self) -> f32 {
         if self.0.is_shard { (1 << 24) as f32 } else { LARGE_LSE }

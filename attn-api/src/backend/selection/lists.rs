@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::{Candidates, PANEL, PANEL_BLOCKS, PANEL_MEMBERS, POOL, ROW, Rule, Sizes};
 use crate::backend::block_mask::blocks_needed;
 use crate::backend::{Problem, Sequence};
-use crate::memory::try_with_capacity;
+use crate::internal::try_with_capacity;
 use crate::{Result, limits};
 
 /// Kernels index the table, the summaries and the logits in 32 bits.

@@ -96,11 +96,11 @@ impl Selector {
     /// A selector that knows no keys yet.
     pub fn new(backend: &Arc<dyn AttentionBackend>, rule: Rule) -> Result<Self> {
         check_block_size(rule.block)?;
-        if !backend.features().list().contains(&Feature::BlockSelection) {
+        if !backend.features().has(Feature::BlockSelection) {
             return Err(Error::lacking(backend.name(), Feature::BlockSelection));
         }
         let rule = Rule { nearby: rule.nearby.min(2 * limits::MAX_LENGTH), ..rule };
-        let [a, b, c] = [(); 3].map(|()| Tensor::zeros(&**backend, DType::F32, &[4]));
+        let [a, b, c] = [(); 3].map(|()| Tensor::zeros(backend, DType::F32, &[4]));
         let (backend, buffers) = (backend.clone(), [a?, b?, c?]);
         Ok(Self { backend, rule, buffers, cache: None, known: Vec::new(), last: None })
     }
@@ -141,7 +141,7 @@ impl Selector {
     ) -> Result<()> {
         let call = self.check(attention, q, k)?;
         if self.rule.uses_bounds {
-            let mut unused = Tensor::zeros(&*self.backend, DType::Bool, &[16])?;
+            let mut unused = Tensor::zeros(&self.backend, DType::Bool, &[16])?;
             self.run(&call, None, unused.view_mut())?;
         }
         Ok(())
@@ -270,14 +270,14 @@ impl Selector {
             self.buffers.iter_mut().zip(lists.floats(keys.count.max(known.len()))?)
         {
             if buffer.layout().len() < floats {
-                *buffer = Tensor::zeros(&*self.backend, DType::F32, &[floats])?;
+                *buffer = Tensor::zeros(&self.backend, DType::F32, &[floats])?;
             }
         }
         for (&slot, (_, keys)) in keys.stale.iter().filter(|_| self.rule.uses_bounds) {
             known[slot] = keys.len() as u32;
         }
         let words: &[i32] = bytemuck::cast_slice(&lists.words);
-        let table = Tensor::from_slice(&*self.backend, words, &[words.len()])?;
+        let table = Tensor::from_slice(&self.backend, words, &[words.len()])?;
         let serves = (keys.is_up_to_date && found.is_some()).then(|| problem.clone());
         Ok(Uploaded { lists, table, serves })
     }

@@ -14,10 +14,10 @@ use crate::{Accuracy, Error, HostTensor, Result};
 
 /// Whole and partial pages, one page twice, and no rows at all.
 const COPIES: [PageCopy; 4] = [
-    PageCopy { from: 5, to: 0, rows: 7 },
-    PageCopy { from: 2, to: 7, rows: 3 },
-    PageCopy { from: 2, to: 3, rows: 1 },
-    PageCopy { from: 1, to: 4, rows: 0 },
+    PageCopy::new(5, 0, 7),
+    PageCopy::new(2, 7, 3),
+    PageCopy::new(2, 3, 1),
+    PageCopy::new(1, 4, 0),
 ];
 
 pub(super) fn add(checks: &mut Checks) {
@@ -54,8 +54,8 @@ fn copy(
     attn_api::copy_pages(backend, copies, pool.view_mut()?)?;
 
     let wanted = before.gather(shape, |[page, head, slot]| {
-        let copy = copies.iter().find(|c| c.to as usize == page && slot < c.rows as usize);
-        Some([copy.map_or(page, |copy| copy.from as usize), head, slot])
+        let copy = copies.iter().find(|c| c.target() as usize == page && slot < c.slots() as usize);
+        Some([copy.map_or(page, |copy| copy.source() as usize), head, slot])
     })?;
     let found = pool.read("pool")?;
     match found.bytes().iter().zip(wanted.bytes()).position(|(found, wanted)| found != wanted) {

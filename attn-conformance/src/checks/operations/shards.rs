@@ -41,7 +41,7 @@ pub(super) fn add(checks: &mut Checks) {
 /// Each of 8 keys has a score of -300, and so an eighth of the weight, also in a shard of 4.
 fn large_lse(backend: &Arc<dyn AttentionBackend>, dtype: DType) -> Result<Accuracy> {
     let filled = |value, shape: &[usize]| {
-        Tensor::from_f32(&**backend, dtype, &vec![value; shape.iter().product()], shape)
+        Tensor::from_f32(backend, dtype, &vec![value; shape.iter().product()], shape)
     };
     let (row, keys) = ([1, 1, 1, D], [1, 1, 4, D]);
     let (q, k, ones) = (filled(0.0, &row)?, filled(1.0, &keys)?, filled(1.0, &row)?);

@@ -57,7 +57,7 @@ impl Emulated {
             arithmetic: *asked.unwrap_or(&self.families[0]),
             fault: self.fault,
             splits: hints.splits().unwrap_or(if is_spread { 2 } else { 1 }),
-            planned_keys: problem.longest_keys(),
+            planned_keys: problem.longest_kv_len(),
             planned_scale: problem.scale(),
             runs: 0,
         }

@@ -100,9 +100,10 @@ pub fn copy_pages(fault: Option<Fault>, mut call: CopyCall<'_>) -> Result<()> {
         start.wrapping_offset(steps.sum::<isize>() * size as isize)
     };
     for copy in copies {
-        let slots = if fault == Some(CopiesWholePages) { page_size } else { copy.rows as usize };
+        let slots = if fault == Some(CopiesWholePages) { page_size } else { copy.slots() as usize };
         for [head, slot, feature] in rows([heads, slots, features, 1]) {
-            let [from, to] = [copy.from, copy.to].map(|page| [page as usize, head, slot, feature]);
+            let [from, to] =
+                [copy.source(), copy.target()].map(|page| [page as usize, head, slot, feature]);
             // SAFETY: both are elements of the pool, in different pages.
             unsafe { address(to).copy_from_nonoverlapping(address(from), size) };
         }

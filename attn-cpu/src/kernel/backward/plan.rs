@@ -103,7 +103,7 @@ impl BackwardPlan {
         let (rows, keys) = hints.tile().unwrap_or_else(|| cache_sized_tile(sizes));
         let forward = Plan::new(problem, &Hints::new().with_tile(rows, keys).with_splits(1))?;
         let tiles = forward.schedule.tiles();
-        let longest = problem.longest_keys();
+        let longest = problem.longest_kv_len();
         let tile_work = 5 * (forward.rows + 8) * keys.min(longest) * (sizes[0] + sizes[1]) / 2;
         let threads = tiles.saturating_mul(tile_work as u64) / WORK_PER_THREAD;
 
@@ -235,7 +235,7 @@ impl BackwardPlan {
     }
 
     /// The most copies of any row's `dq`.
-    pub(crate) fn most_parts(&self) -> usize {
+    pub(crate) fn most_splits(&self) -> usize {
         self.blocks.iter().map(|block| block.dq.count).max().unwrap_or(1)
     }
 

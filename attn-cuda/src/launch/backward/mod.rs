@@ -145,7 +145,7 @@ impl Backward {
             lse: queue.optional(Some(call.lse()), problem.lse())?,
             sinks: queue.optional(call.sinks(), problem.sinks())?,
             // Of a tiling, only the folding counts here.
-            ..Params::new(problem, Tiling::new(1, 1))
+            ..Params::untiled(problem).with_tiling(Tiling::new(1, 1))
         })
     }
 

@@ -12,9 +12,10 @@ use super::items;
 use crate::codegen::Variant;
 use crate::device::Kernels;
 use crate::launch::arguments::Params;
+use crate::launch::lists::Lists;
 use crate::launch::queue::{Queue, Step, Upload, argument};
 use crate::launch::tensor_maps::encode_one;
-use crate::launch::work::{ListEntry, REFINE_BLOCK, check_counts};
+use crate::launch::work::check_counts;
 use crate::select::{Family, Shape};
 
 /// What all the kernels of one run are given.
@@ -34,11 +35,10 @@ pub(super) struct Side {
     items: Step,
     /// How many blocks stay and take item after item, in the family that has them.
     persistent_blocks: Option<u32>,
-    /// Offsets into the upload.
-    lists: u64,
+    lists: Lists,
+    /// An offset into the upload.
     counter: u64,
-    /// The kernel that rewrites the lists, its items, and the new lists' offset in the workspace.
-    refine: Option<(CudaFunction, Step, u64)>,
+    refine: Option<CudaFunction>,
 }
 
 impl Side {
@@ -56,8 +56,6 @@ impl Side {
             false => items::of_queries(problem, variant, workers)?,
         };
         check_counts([work.main.listed.len(), work.lists.len(), work.refined_entries])?;
-        let refined_lists = *workspace_bytes as u64;
-        *workspace_bytes += (work.refined_entries * size_of::<ListEntry>()).next_multiple_of(16);
         let refine = variant.refines_lists().then(|| kernels.named("refine_lists")).transpose()?;
         let is_persistent = variant.family == Family::Wgmma;
         Ok(Self {
@@ -66,9 +64,9 @@ impl Side {
             holds_keys,
             items: upload.step(&work.main),
             persistent_blocks: is_persistent.then_some(workers.min(work.main.count) as u32),
-            lists: upload.add(&work.lists),
+            lists: Lists::new(&work, 0, upload, workspace_bytes),
             counter: upload.add(&[0_u32]),
-            refine: refine.map(|refine| (refine, upload.step(&work.refinements), refined_lists)),
+            refine,
         })
     }
 
@@ -77,11 +75,8 @@ impl Side {
     }
 
     pub(super) fn refine(&self, run: &Run<'_>) -> Result<()> {
-        let Some((refine, step, offset)) = &self.refine else { return Ok(()) };
-        let params = Params { lists: run.queue.uploaded(self.lists), ..run.params };
-        let (params, refined) = (run.queue.with_items(params, *step), run.workspace + offset);
-        let arguments = [argument(&params), argument(run.expression), argument(&refined)];
-        run.queue.launch(refine, [step.count, 1, 1], REFINE_BLOCK, arguments)
+        let Some(refine) = &self.refine else { return Ok(()) };
+        self.lists.refine(run.queue, refine, run.params, (run.expression, None), run.workspace)
     }
 
     /// Launches a kernel that has one block for each of this side's items.
@@ -105,18 +100,12 @@ impl Side {
             [argument(&params), argument(run.expression), argument(&run.gradients), maps];
         let blocks =
             [self.persistent_blocks.unwrap_or(self.items.count), self.shape.slices as u32, 1];
-        if follows_another && self.persistent_blocks.is_some() {
-            run.queue.launch_overlapping(&self.function, blocks, self.shape.block(), arguments)
-        } else {
-            run.queue.launch(&self.function, blocks, self.shape.block(), arguments)
-        }
+        let overlaps = follows_another && self.persistent_blocks.is_some();
+        run.queue.launch_or_overlap(&self.function, blocks, self.shape.block(), arguments, overlaps)
     }
 
     fn params(&self, run: &Run<'_>) -> Params {
-        let lists = match &self.refine {
-            Some((.., offset)) => run.workspace + offset,
-            None => run.queue.uploaded(self.lists),
-        };
+        let lists = self.lists.address(run.queue, self.refine.is_some(), run.workspace);
         let params = Params { lists, counter: run.queue.uploaded(self.counter), ..run.params };
         run.queue.with_items(params, self.items)
     }

@@ -51,7 +51,7 @@ pub fn measure(backend: &Backend, job: &Job) -> Result<Measurement> {
     ensure!(active <= heads, "--active-heads is {active}, but there are {heads} query heads");
     // Every sequence gets a whole page, however few keys it has.
     let (page_size, most) =
-        (job.page_size.map_or(1, NonZeroUsize::get), plain.longest_keys().max(LARGE_PAGE));
+        (job.page_size.map_or(1, NonZeroUsize::get), plain.longest_kv_len().max(LARGE_PAGE));
     ensure!(
         page_size <= most,
         "--page-size is {page_size}, past the limit of {most} for this shape"
@@ -63,7 +63,7 @@ pub fn measure(backend: &Backend, job: &Job) -> Result<Measurement> {
         (active < heads, Feature::InactiveHeads),
     ];
     for (is_needed, feature) in needs {
-        let is_listed = !is_needed || backend.features().list().contains(&feature);
+        let is_listed = !is_needed || backend.features().has(feature);
         ensure!(is_listed, "{} does not support {feature}", backend.name());
     }
     let (case, kept_fraction) = case(job, is_on_host)?;

@@ -2,7 +2,7 @@
 //! a column for each access.
 
 use super::Form;
-use crate::fusion::{MAX_AXES, Step};
+use crate::backend::fusion::{MAX_AXES, Step};
 
 /// Declares the header once, for the host that fills it and the kernel that names its fields.
 macro_rules! header {

@@ -4,7 +4,7 @@ use super::Form;
 use super::passes::is_written_once_a_row;
 use super::points::{Printer, emit, type_name};
 use super::words::{HEADER, Line};
-use crate::fusion::{Level, Reduction, Step};
+use crate::backend::fusion::{Level, Reduction, Step};
 use crate::ir::Dialect;
 
 const SEAT: &str = "\

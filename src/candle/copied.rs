@@ -1,107 +1,24 @@
-//! Attention on any GPU, by copying: candle has no wgpu device.
+//! Attention on any backend, by copying there and back.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use attn_api::{AttentionBackend, DType, Layout, Memory, Tensors, View, ViewMut};
-use attn_wgpu::WgpuBackend;
+use attn_api::{AttentionBackend, DType, Layout, Memory, PlanCache, View, ViewMut};
 use candle_core::{Device, Result, Storage, Tensor};
 
 use super::error::refusal;
-use super::gradient::{self, Elsewhere, Pass};
-use super::layouts::{Input, Outputs};
-use super::{Attention, check_devices, cpu, sealed};
-
-/// Runs an [`Attention`] on a wgpu device, with the shapes and types of
-/// [`Forward`](super::Forward).
-///
-/// **Every call copies** each input to that device through host memory, waits, and copies the
-/// results back to the device of `q`. That pays for long prompts, and not for decoding. Gradients
-/// flow as they do from [`Forward`](super::Forward), through a backward pass that copies too.
-pub trait ForwardCopied: sealed::Sealed {
-    /// The output, which is contiguous.
-    fn forward_copied(
-        &self,
-        gpu: &WgpuBackend,
-        q: &Tensor,
-        k: &Tensor,
-        v: &Tensor,
-    ) -> Result<Tensor>;
-
-    /// [`forward_copied`](Self::forward_copied), and the LSE.
-    fn forward_copied_with_lse(
-        &self,
-        gpu: &WgpuBackend,
-        q: &Tensor,
-        k: &Tensor,
-        v: &Tensor,
-    ) -> Result<(Tensor, Tensor)>;
-}
-
-impl ForwardCopied for Attention {
-    fn forward_copied(
-        &self,
-        gpu: &WgpuBackend,
-        q: &Tensor,
-        k: &Tensor,
-        v: &Tensor,
-    ) -> Result<Tensor> {
-        Ok(self.forward_copied_with_lse(gpu, q, k, v)?.0)
-    }
-
-    fn forward_copied_with_lse(
-        &self,
-        gpu: &WgpuBackend,
-        q: &Tensor,
-        k: &Tensor,
-        v: &Tensor,
-    ) -> Result<(Tensor, Tensor)> {
-        run(self, gpu, [q, k, v])
-    }
-}
-
-fn run(attention: &Attention, gpu: &WgpuBackend, qkv: [&Tensor; 3]) -> Result<(Tensor, Tensor)> {
-    check_devices(attention, qkv)?;
-    let mut outputs = Outputs::new(attention, qkv, true).map_err(refusal)?;
-    outputs.is_transposed = false;
-    outputs.out = Layout::new(outputs.out.dtype(), &outputs.shape).map_err(refusal)?;
-    let backend: Arc<dyn AttentionBackend> = Arc::new(gpu.clone());
-    let inputs = Vec::from_iter(["q", "k", "v"].into_iter().zip(qkv));
-    let mut filled =
-        fill(&backend, attention, &inputs, &outputs.layouts(), |attention, qkv, mut results| {
-            let tensors = Tensors::new(qkv[0], qkv[1], qkv[2], results.remove(0));
-            attention.run(&backend, tensors.lse(results.remove(0)))
-        })?;
-
-    let (out, lse) = if gradient::is_tracked(attention, qkv) {
-        let results = (filled.remove(0), filled.remove(0));
-        gradient::track(attention, qkv, &outputs, results, true, Some(backward_on(backend)))?
-    } else {
-        outputs.tensors(filled)?
-    };
-    Ok((out, lse.expect("it was asked for")))
-}
-
-fn backward_on(backend: Arc<dyn AttentionBackend>) -> Elsewhere {
-    Box::new(move |pass: &Pass<'_>, layouts: &[Layout]| {
-        let inputs = Vec::from_iter(pass.tensors());
-        fill(&backend, pass.attention, &inputs, layouts, |attention, inputs, outputs| {
-            attention.backward(&backend, pass.call(inputs, outputs))
-        })
-    })
-}
+use super::layouts::Input;
+use super::route::Run;
+use super::{Attention, cpu};
 
 /// Calls `work` with copies of the options and the inputs, and with an output for each layout.
 /// Those come back to the device of the first input.
-fn fill(
+pub(super) fn fill(
     backend: &Arc<dyn AttentionBackend>,
     attention: &Attention,
     inputs: &[(&'static str, &Tensor)],
     layouts: &[Layout],
-    work: impl for<'v> FnOnce(
-        &attn_api::Attention<View<'v>>,
-        &[View<'v>],
-        Vec<ViewMut<'v>>,
-    ) -> attn_api::Result<()>,
+    work: impl FnOnce(Run<'_, '_>) -> attn_api::Result<()>,
 ) -> Result<Vec<Storage>> {
     let upload = |name, tensor: &Tensor| {
         Copied::upload(&**backend, name, &tensor.to_device(&Device::Cpu)?).map_err(refusal)
@@ -123,7 +40,9 @@ fn fill(
             views.insert(2, View::new(&*copies[1].memory, v)?);
         }
         let written = outputs.iter_mut().map(Copied::view_mut).collect::<attn_api::Result<_>>()?;
-        work(&options.try_map(|_, tensor| tensor.view())?, &views, written).map(|()| outputs)
+        let attention = &options.try_map(|_, tensor| tensor.view())?;
+        let plans = &mut PlanCache::new(NonZeroUsize::MIN);
+        work(Run { backend, plans, attention, inputs: &views, outputs: written }).map(|()| outputs)
     };
     run()
         .map_err(refusal)?
@@ -140,7 +59,7 @@ fn is_prefix(part: &Tensor, whole: &Tensor) -> bool {
         && layout.dims().iter().zip(whole.dims()).all(|(own, other)| own <= other)
 }
 
-/// A tensor on the wgpu device.
+/// A tensor on the backend's device.
 struct Copied {
     memory: Box<dyn Memory>,
     layout: Layout,
@@ -149,7 +68,7 @@ struct Copied {
 impl Copied {
     /// Keeps the strides, so that a broadcast mask is not spread out.
     fn upload(
-        gpu: &dyn AttentionBackend,
+        backend: &dyn AttentionBackend,
         name: &'static str,
         on_host: &Tensor,
     ) -> attn_api::Result<Self> {
@@ -157,7 +76,7 @@ impl Copied {
         let own = input.layout;
         let layout = Layout::strided(own.dtype(), own.shape(), own.strides(), 0)?;
         let spanned = own.byte_len() - layout.byte_len()..own.byte_len();
-        Ok(Self { memory: gpu.upload(&cpu::storage_bytes(&input)[spanned])?, layout })
+        Ok(Self { memory: backend.upload(&cpu::storage_bytes(&input)[spanned])?, layout })
     }
 
     fn view(&self) -> attn_api::Result<View<'_>> {
@@ -181,7 +100,7 @@ impl Copied {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "wgpu"))]
 mod tests {
     use std::io::Write;
 
@@ -192,7 +111,7 @@ mod tests {
 
     #[test]
     fn copying_gives_the_cpu_s_results_and_gradients() -> Result<()> {
-        let gpu = match WgpuBackend::new() {
+        let gpu = match attn_api::registry::named("wgpu") {
             Ok(gpu) => gpu,
             Err(reason) => {
                 assert!(!std::env::var("ATTN_REQUIRE").is_ok_and(|names| names.contains("wgpu")));
@@ -213,10 +132,10 @@ mod tests {
             let [d_all, d_bias] = [&all, &bias].map(|var| gradients.get(var).unwrap().clone());
             Ok([out, lse, d_all, d_bias])
         };
-        let found = with_gradients(attention.forward_copied_with_lse(&gpu, &q, &k, &v)?)?;
+        let found = with_gradients(attention.copied_to(&gpu).forward_with_lse(&q, &k, &v)?)?;
         let wanted = with_gradients(attention.forward_with_lse(&q, &k, &v)?)?;
         let (latent, v) = (Attention::new().values_in_keys(), k.narrow(3, 0, 8)?);
-        let latent = (latent.forward_copied(&gpu, &q, &k, &v)?, latent.forward(&q, &k, &v)?);
+        let latent = (latent.copied_to(&gpu).forward(&q, &k, &v)?, latent.forward(&q, &k, &v)?);
         for (found, wanted) in found.into_iter().zip(wanted).chain([latent]) {
             let size = wanted.abs()?.max_all()?.to_scalar::<f32>()?;
             let errors = (found - wanted)?.flatten_all()?.to_vec1::<f32>()?;

@@ -3,8 +3,8 @@
 use super::passes::{self, Pass};
 use super::teams;
 use crate::DType;
-use crate::fusion::job::Promise;
-use crate::fusion::{Access, Job, Kind, Level, Step};
+use crate::backend::fusion::job::Promise;
+use crate::backend::fusion::{Access, Job, Kind, Level, Step};
 
 /// Registers that a thread gives to a row, and to the loads of a job with no reductions.
 const ROW_REGISTERS: usize = 32;

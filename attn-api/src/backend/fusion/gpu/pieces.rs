@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Form;
 use super::words::{Header, Line};
-use crate::fusion::{Kind, Level};
+use crate::backend::fusion::{Kind, Level};
 use crate::{Error, Result, limits};
 
 const MOST_PIECES: usize = 1 << 16;

@@ -76,7 +76,7 @@ fn writing(step: Step) -> Result<Program> {
 
 /// The best of a few runs, from one square matrix into another.
 fn time(backend: &Arc<dyn AttentionBackend>, draft: Draft, side: usize) -> Result<f64> {
-    let square = || Tensor::zeros(&**backend, DType::F32, &[side, side]);
+    let square = || Tensor::zeros(backend, DType::F32, &[side, side]);
     let (mut input, mut output) = (square()?, square()?);
     let draft = draft.writes([Access::new(0, 0, &[side, 1])]);
     let mut plan = FusedPlan::new(backend, &draft.check(&[input.view()], &[output.view()])?)?;

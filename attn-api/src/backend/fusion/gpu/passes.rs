@@ -1,6 +1,6 @@
 //! Which steps each pass over a row computes.
 
-use crate::fusion::{Job, Kind, Level, Step};
+use crate::backend::fusion::{Job, Kind, Level, Step};
 
 #[derive(Clone, Debug)]
 pub(super) struct Pass {

@@ -8,7 +8,7 @@
 //! kernel needs no bounds checks of its own.
 //!
 //! ```
-//! use attn_api::fusion::{Access, Draft, Kind, Program, Step};
+//! use attn_api::backend::fusion::{Access, Draft, Kind, Program, Step};
 //! use attn_api::ir::{BinaryOp, Type};
 //! use attn_api::{DType, Layout, View};
 //!

@@ -5,7 +5,7 @@ use super::form::Route;
 use super::passes::Pass;
 use super::words::Line;
 use crate::DType;
-use crate::fusion::{Level, Reduction, Step};
+use crate::backend::fusion::{Level, Reduction, Step};
 use crate::ir::{Dialect, Type};
 
 pub(super) struct Printer<'a> {
