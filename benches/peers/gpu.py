@@ -4,6 +4,7 @@ import argparse
 import json
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -68,24 +69,37 @@ def report(workloads: list[Workload], bridge: Bridge, rounds: int) -> dict[str, 
     return results
 
 
-def main() -> None:
-    workloads = groups()
-    workloads |= training_groups(workloads)
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", choices=list(workloads), help="default: all")
+def run_groups(
+    description: str | None,
+    names: list[str],
+    measure_group: Callable[[str, Bridge, int], dict[str, dict[str, float]]],
+) -> None:
+    """Measures the groups that the command line names, and saves the figures after each."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("groups", nargs="*", choices=names, help="default: all")
     parser.add_argument("--bridge", type=Path, default="target/release/examples/libpeer_bridge.so")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--json", type=Path, help="where to save the rates")
+    parser.add_argument("--json", type=Path, help="where to save the figures")
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
     bridge, results = Bridge(arguments.bridge.resolve()), {}
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    for group in arguments.groups or workloads:
+    for group in arguments.groups or names:
         print(group)
-        results[group] = report(workloads[group], bridge, arguments.rounds)
+        results[group] = measure_group(group, bridge, arguments.rounds)
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def main() -> None:
+    workloads = groups()
+    workloads |= training_groups(workloads)
+    run_groups(
+        __doc__,
+        list(workloads),
+        lambda group, bridge, rounds: report(workloads[group], bridge, rounds),
+    )
 
 
 if __name__ == "__main__":

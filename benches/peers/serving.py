@@ -3,16 +3,13 @@
 See docs/performance-serving.md.
 """
 
-import argparse
-import json
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import torch
-from gpu import REST_S, time_in_turn
+from gpu import REST_S, run_groups, time_in_turn
 from gpu_bridge import Bridge
 from gpu_workloads import Candidate, Workload
 from serving_batches import Batch, Step
@@ -181,21 +178,13 @@ def heads(bench: Bench) -> None:
 def main() -> None:
     every = [decode, graph, uneven, quantised, prefill, mixed, latent, prefix, heads]
     groups = {group.__name__: group for group in every}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", choices=list(groups), help="default: all")
-    parser.add_argument("--bridge", type=Path, default="target/release/examples/libpeer_bridge.so")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--json", type=Path, help="where to save the times")
-    arguments = parser.parse_args()
 
-    torch.manual_seed(0)
-    bench = Bench(Bridge(arguments.bridge.resolve()), arguments.rounds)
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    for group in arguments.groups or groups:
-        print(group)
+    def measure(group: str, bridge: Bridge, rounds: int) -> dict[str, dict[str, float]]:
+        bench = Bench(bridge, rounds)
         groups[group](bench)
-        if arguments.json:
-            arguments.json.write_text(json.dumps(bench.results, indent=1) + "\n")
+        return bench.results
+
+    run_groups(__doc__, list(groups), measure)
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ fn an_append_plan_takes_new_slots_and_nothing_else() -> Result<()> {
 fn bad_copies_are_refused() {
     let cases: [(&[[u32; 3]], _); 4] = [
         (&[[0, 3, 1]], "page 3, but the pool has 3"),
-        (&[[0, 1, 5]], "5 rows, but a page has 4"),
+        (&[[0, 1, 5]], "5 slots, but a page has 4"),
         (&[[0, 2, 1], [1, 2, 1]], "written twice"),
         (&[[0, 1, 1], [1, 2, 1]], "both read and written"),
     ];
