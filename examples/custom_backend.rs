@@ -1,8 +1,14 @@
+// FROZEN: this file stands for code that others have written against a release. Never edit it; if
+// it stops passing, the change is what is wrong. See docs/compatibility.md.
+
 //! A third-party backend that registers itself and passes the conformance suite.
 //!
 //! ```text
 //! cargo run --release --example custom_backend
 //! ```
+
+#![allow(warnings, clippy::all)]
+#![cfg_attr(rustfmt, rustfmt_skip)]
 
 use std::sync::Arc;
 
