@@ -35,7 +35,7 @@ pub mod candle;
 pub mod fusion;
 #[cfg(any(feature = "candle", feature = "ndarray"))]
 mod host;
-#[cfg(all(doctest, feature = "cpu"))]
+#[cfg(all(any(test, doctest), feature = "cpu"))]
 mod manual;
 #[cfg(feature = "ndarray")]
 pub mod ndarray;

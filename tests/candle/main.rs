@@ -5,6 +5,7 @@ mod composed;
 mod cuda;
 mod fused;
 mod gradients;
+mod pytorch;
 mod serving;
 mod sparsity;
 mod support;
