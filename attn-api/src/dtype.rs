@@ -41,7 +41,8 @@ impl DType {
     }
 
     /// The largest code in use, if keys and values can be quantised to this type.
-    pub(crate) const fn largest_code(self) -> Option<f32> {
+    #[doc(hidden)]
+    pub const fn largest_code(self) -> Option<f32> {
         match self {
             Self::F8E4M3 => Some(F8E4M3::MAX),
             Self::I8 => Some(127.0),

@@ -185,7 +185,8 @@ impl Hints {
         self.shared_memory
     }
 
-    pub(crate) fn validate(&self) -> Result<()> {
+    #[doc(hidden)]
+    pub fn validate(&self) -> Result<()> {
         if self.splits == Some(0) {
             return Err(Error::option("splits", "it is 0; 1 means no splitting"));
         }

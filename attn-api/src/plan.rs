@@ -239,6 +239,16 @@ pub(crate) fn check_reach<'a>(
     }
 }
 
+pub(crate) fn check_host<'a>(
+    backend: &str,
+    mut views: impl Iterator<Item = (&'static str, View<'a>)>,
+) -> Result<()> {
+    match views.find(|(_, view)| view.host_ptr().is_none()) {
+        Some((tensor, _)) => Err(Error::WrongDevice { tensor, backend: backend.into() }),
+        None => Ok(()),
+    }
+}
+
 fn check_workspace(workspace: Option<&ViewMut<'_>>, needed: usize) -> Result<()> {
     let mut bytes = 0;
     if let Some(workspace) = workspace {

@@ -7,9 +7,9 @@ use attn_api::{AttentionBackend, Choice, Error, Feature, Features, Hints, Result
 use crate::kernel::backward::{self, BackwardPlan};
 use crate::plan::Plan;
 use crate::simd::{self, Simd};
-use crate::{kernel, operations};
+use crate::{kernel, operations, threads};
 
-const NAME: &str = "cpu";
+pub(crate) const NAME: &str = "cpu";
 const MAX_HEAD_SIZE: usize = 576;
 
 // In the unit tests' binary, this alone would have every kernel compiled again.
@@ -18,8 +18,7 @@ attn_api::register_backend!(NAME, 0, || Ok(std::sync::Arc::new(CpuBackend::new()
 
 /// Attention on the host's processor. It is registered as `cpu`.
 ///
-/// Its kernel families are `avx512`, `avx2` and `neon` where the host has them, `portable`, and
-/// `portable16`, which runs the tiling of `avx512` on any host.
+/// Its kernel families are `avx512`, `avx2` and `neon` where the host has them, and `portable`.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct CpuBackend;
@@ -31,7 +30,8 @@ impl CpuBackend {
     }
 
     fn pick_family(&self, problem: &Problem, hints: &Hints) -> Result<(Box<dyn Family>, Choice)> {
-        // The planning methods are public, so the check may not be left to the usual caller.
+        // The planning methods are public, so these checks may not be left to the usual caller.
+        hints.validate()?;
         self.features().check(NAME, problem)?;
         let asked = hints.family();
         let (name, family) = host_families()
@@ -74,6 +74,7 @@ fn host_families() -> impl Iterator<Item = (&'static str, Box<dyn Family>)> {
         #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
         entry("neon", simd::Neon::detect()),
         entry("portable", Some(simd::Portable::<4, 16>)),
+        #[cfg(feature = "_portable16")]
         entry("portable16", Some(simd::Portable::<16, 32>)),
     ];
     all.into_iter().flatten()
@@ -93,7 +94,7 @@ impl AttentionBackend for CpuBackend {
     }
 
     fn device(&self) -> String {
-        let (family, threads) = (self.families()[0], rayon::current_num_threads());
+        let (family, threads) = (self.families()[0], threads::available());
         let plural = if threads == 1 { "" } else { "s" };
         format!("{} with {family} kernels, {threads} thread{plural}", std::env::consts::ARCH)
     }
@@ -149,6 +150,7 @@ impl AttentionBackend for CpuBackend {
         let choice = choice.following(hints, plan.schedule.most_splits());
         let bytes = plan.workspace_bytes;
         let run = move |call: Call<'_>| {
+            call.check_host(NAME)?;
             family.forward(&plan, call);
             Ok(())
         };
@@ -158,12 +160,12 @@ impl AttentionBackend for CpuBackend {
     fn plan_backward(&self, problem: &BackwardProblem, hints: &Hints) -> Result<Prepared> {
         let (family, choice) = self.pick_family(problem, hints)?;
         let plan = BackwardPlan::new(problem, hints)?;
-
         let choice = choice
             .with_tile(plan.tiling().rows(), plan.tiling().keys())
             .following(hints, plan.most_splits());
         let bytes = plan.workspace_bytes();
         let run = move |call: BackwardCall<'_>| {
+            call.check_host(NAME)?;
             family.backward(&plan, call);
             Ok(())
         };

@@ -10,6 +10,9 @@ use crate::simd::Simd;
 
 /// A type that the kernel reads.
 pub(crate) trait Element: Pod {
+    /// Whether widening takes several steps, with constants that need registers.
+    const WIDENS_IN_STEPS: bool = false;
+
     fn widen(self) -> f32;
 
     /// Widens the first `S::LANES` values.
@@ -93,6 +96,8 @@ impl Element for bf16 {
 }
 
 impl Element for F8E4M3 {
+    const WIDENS_IN_STEPS: bool = true;
+
     #[inline(always)]
     fn widen(self) -> f32 {
         let bits = u32::from(self.to_bits());

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use attn_api::backend::Problem;
+use attn_api::internal::try_push;
 use attn_api::{Error, Hints, Result};
 use attn_sparse::schedule::{Schedule, Splitting, Tiling, WorkItem};
 
@@ -10,6 +11,7 @@ use crate::backend::unusable_hint;
 use crate::block_mask;
 use crate::interpret::Compiled;
 use crate::kernel::{self, FEW_ROWS};
+use crate::threads::Queue;
 
 /// The most rows, and the most keys, in a tile that a hint asks for.
 const MAX_TILE: usize = 1024;
@@ -21,9 +23,9 @@ const SHARED_CACHE_BYTES: usize = 8 << 20;
 pub(crate) const WORK_PER_THREAD: u64 = 1 << 20;
 
 /// The most items that one thread runs in turns.
-const TOGETHER: u64 = 8;
-/// Tasks for each thread, enough that all finish at about the same time.
-const TASKS_PER_THREAD: usize = 2;
+const TOGETHER: usize = 8;
+/// A task takes one share of the neighbours that are left, of this many for each thread.
+const SHARES_PER_THREAD: usize = 2;
 
 /// What a thread takes from the queue.
 pub(crate) enum Task<'a> {
@@ -41,6 +43,8 @@ pub(crate) struct Plan {
     pub(crate) dropout: Option<Compiled>,
     /// The most rows that any tile has in use.
     pub(crate) rows: usize,
+    /// About how many multiplications a run takes.
+    pub(crate) work: u64,
     /// The most threads that the work can repay.
     pub(crate) threads: usize,
     /// Each partial result's first row in the workspace, and at last the end of them all.
@@ -74,8 +78,8 @@ impl Plan {
         // Reading a key costs about as much as multiplying it by eight rows.
         let features = problem.head_size() + problem.value_size();
         let tile_work = (rows + 8) * tiling.keys().min(keys) * features;
-        let threads = schedule.tiles().saturating_mul(tile_work as u64) / WORK_PER_THREAD;
-        let threads = threads.min(schedule.items().len() as u64).max(1) as usize;
+        let work = schedule.tiles().saturating_mul(tile_work as u64);
+        let threads = (work / WORK_PER_THREAD).min(schedule.items().len() as u64).max(1) as usize;
 
         let (mut partial_rows, mut end) = (vec![0], 0);
         for merge in schedule.merges() {
@@ -83,18 +87,19 @@ impl Plan {
             let own = tiling.folded_rows(&problem.sequence(tile.sequence()), tile.index()).len();
             for _ in merge.partials() {
                 end += own.min(rows);
-                partial_rows.push(end);
+                try_push(&mut partial_rows, end)?;
             }
         }
         let workspace_bytes = end.checked_mul(kernel::partial_len(problem) * size_of::<f32>());
         let workspace_bytes = workspace_bytes.ok_or(Error::OutOfMemory { bytes: usize::MAX })?;
-        let (neighbours, alone) = find_neighbours(problem, &schedule);
+        let [neighbours, alone] = find_neighbours(problem, &schedule)?;
         Ok(Self {
             schedule,
             score,
             mask,
             dropout,
             rows,
+            work,
             threads,
             partial_rows,
             alone,
@@ -104,28 +109,30 @@ impl Plan {
         })
     }
 
-    /// How many items a thread of the current pool should run in turns. No bit depends on it.
+    /// The length of the queue that [`take`](Self::take) needs.
+    pub(crate) fn queue_len(&self) -> usize {
+        self.alone.len() + self.neighbours.len() + self.zeroed_heads.len()
+    }
+
+    /// The most items in one task.
     pub(crate) fn together(&self) -> usize {
-        let tasks = match self.threads {
-            1 => 1,
-            most => most.min(rayon::current_num_threads()) * TASKS_PER_THREAD,
-        };
-        let Some(longest) = self.neighbours.first() else { return 1 };
-        let share = self.schedule.tiles() / (tasks * longest.tiles().max(1)) as u64;
-        share.clamp(1, TOGETHER) as usize
+        self.neighbours.len().clamp(1, TOGETHER)
     }
 
-    pub(crate) fn tasks(&self, together: usize) -> usize {
-        self.alone.len() + self.neighbours.len().div_ceil(together) + self.zeroed_heads.len()
-    }
-
-    pub(crate) fn task(&self, index: usize, together: usize) -> Task<'_> {
-        let Some(index) = index.checked_sub(self.alone.len()) else {
-            return Task::Items(&self.alone[index..=index]);
-        };
-        let mut chunks = self.neighbours.chunks(together);
-        let count = chunks.len();
-        chunks.nth(index).map_or_else(|| Task::Zero(self.zeroed_heads[index - count]), Task::Items)
+    /// The next task. Those of neighbours get shorter towards the end, so that a thread that woke
+    /// late does not finish late. No bit depends on their lengths.
+    pub(crate) fn take(&self, queue: &Queue) -> Option<Task<'_>> {
+        let (start, end) = (self.alone.len(), self.alone.len() + self.neighbours.len());
+        let shares = if queue.threads() > 1 { queue.threads() * SHARES_PER_THREAD } else { 1 };
+        let taken = queue.take_some(|first| match (start..end).contains(&first) {
+            true => ((end - first) / shares).clamp(1, TOGETHER),
+            false => 1,
+        })?;
+        Some(match taken.start {
+            first if first < start => Task::Items(&self.alone[taken]),
+            first if first < end => Task::Items(&self.neighbours[first - start..taken.end - start]),
+            first => Task::Zero(self.zeroed_heads[first - end]),
+        })
     }
 }
 
@@ -133,7 +140,7 @@ impl Plan {
 ///
 /// One head's part of a page is too short a run for the processor's own prefetching. So the items
 /// that have the same keys of different heads are listed together, for one thread to read in turns.
-fn find_neighbours(problem: &Problem, schedule: &Schedule) -> (Vec<WorkItem>, Vec<WorkItem>) {
+fn find_neighbours(problem: &Problem, schedule: &Schedule) -> Result<[Vec<WorkItem>; 2]> {
     let [_, head_stride, key_stride, _] = problem.k().strides().map(isize::unsigned_abs);
     let lie_together =
         problem.kv_heads() > 1 && (problem.pages().is_some() || head_stride < key_stride);
@@ -141,13 +148,16 @@ fn find_neighbours(problem: &Problem, schedule: &Schedule) -> (Vec<WorkItem>, Ve
         let sequence = problem.sequence(item.row_tile().sequence());
         sequence.q_len() * schedule.tiling().folded_heads() <= FEW_ROWS
     };
-    let (mut neighbours, alone): (Vec<_>, _) =
-        schedule.items().iter().cloned().partition(|item| lie_together && has_few_rows(item));
-    neighbours.sort_by_cached_key(|item| {
+    let (mut neighbours, mut alone) = (Vec::new(), Vec::new());
+    for item in schedule.items() {
+        let list = if lie_together && has_few_rows(item) { &mut neighbours } else { &mut alone };
+        try_push(list, item.clone())?;
+    }
+    neighbours.sort_unstable_by_key(|item| {
         let first = schedule.runs()[item.runs()].first().map(|run| run.tiles().start);
         (Reverse(item.tiles()), item.row_tile().sequence(), first, item.row_tile().head())
     });
-    (neighbours, alone)
+    Ok([neighbours, alone])
 }
 
 fn tiling(problem: &Problem, hints: &Hints, keys: usize) -> Result<Tiling> {

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use attn_api::backend::selection::{PANEL, POOL, ROW, SPAN, SelectionCall, Side, Sizes};
-use attn_api::{Error, Result, ViewMut};
-use rayon::prelude::*;
+use attn_api::{Error, Layout, Result, ViewMut};
 
 use crate::element::{Element, with_element};
 use crate::plan::WORK_PER_THREAD;
 use crate::tensor::Input;
+use crate::threads;
 
 /// Running sums in a dot product, which the compiler keeps in vectors.
 const SUMS: usize = 16;
@@ -43,18 +43,22 @@ pub(crate) fn select_blocks(mut call: SelectionCall<'_>) -> Result<()> {
     summarise(sides[1], table, sizes.pitch, keys);
     weigh(&sizes, table, [queries, keys], logits);
 
-    let rows = elements::<u8>(keep).par_chunks_mut(sizes.width.max(1)).take(sizes.rows[1]);
-    let rows = rows.enumerate().with_min_len(grain(64 * sizes.width * sizes.row_heads));
-    rows.for_each(|(row, keep)| {
-        pick(&sizes, table, table.record(sizes.rows[0], row), logits, keep)
+    let rows = elements::<u8>(keep).chunks_mut(sizes.width.max(1)).take(sizes.rows[1]);
+    threads::for_each(rows.enumerate(), grain(64 * sizes.width * sizes.row_heads), &|(
+        row,
+        keep,
+    )| {
+        pick(&sizes, table, table.record(sizes.rows[0], row), logits, keep);
     });
     Ok(())
 }
 
 fn elements<T: bytemuck::Pod>(mut buffer: ViewMut<'_>) -> &mut [T] {
-    let bytes = buffer.layout().byte_len();
+    let layout = buffer.layout();
+    assert!(Layout::new(layout.dtype(), layout.shape()).is_ok_and(|dense| dense == layout));
+    let bytes = layout.byte_len();
     let Some(start) = buffer.host_ptr().filter(|_| bytes > 0) else { return &mut [] };
-    // SAFETY: a call's buffers are row-major from their start, and this one's borrow is handed on.
+    // SAFETY: the buffer is row-major from its start, and its borrow is handed on.
     bytemuck::cast_slice_mut(unsafe { std::slice::from_raw_parts_mut(start, bytes) })
 }
 
@@ -82,7 +86,7 @@ fn summarise(side: Side<'_>, table: Table<'_>, pitch: usize, summaries: &mut [f3
     let pools: Vec<_> = pools.collect();
     let grain = grain(pools[0].0[3] * heads * features * planes);
     let (rows, scales) = (&rows, &scales);
-    pools.into_par_iter().with_min_len(grain).for_each(|([_, first, end, count], summaries)| {
+    threads::for_each(pools.into_iter(), grain, &|([_, first, end, count], summaries)| {
         let mut values = vec![0.0; features];
         let summaries = summaries.chunks_exact_mut(planes * pitch).enumerate();
         for (head, summary) in summaries.filter(|(head, _)| table.word(side.active + head) != 0) {
@@ -92,7 +96,9 @@ fn summarise(side: Side<'_>, table: Table<'_>, pitch: usize, summaries: &mut [f3
                 low[..features].fill(f32::INFINITY);
                 high[..features].fill(f32::NEG_INFINITY);
             }
-            for [batch, start, len, scaled] in (first..end).step_by(SPAN).map(|at| table.record(at, 0)) {
+            for [batch, start, len, scaled] in
+                (first..end).step_by(SPAN).map(|at| table.record(at, 0))
+            {
                 for position in start..start + len {
                     let row = rows.along(3, [batch, head, position, 0], features);
                     let scale = scales.map_or(1.0, |all| all.float([scaled, head, position, 0]));
@@ -101,7 +107,9 @@ fn summarise(side: Side<'_>, table: Table<'_>, pitch: usize, summaries: &mut [f3
                         low.iter_mut().zip(&values).for_each(|(sum, value)| *sum += value);
                     } else {
                         low.iter_mut().zip(&values).for_each(|(low, &value)| *low = low.min(value));
-                        high.iter_mut().zip(&values).for_each(|(high, &value)| *high = high.max(value));
+                        high.iter_mut()
+                            .zip(&values)
+                            .for_each(|(high, &value)| *high = high.max(value));
                     }
                 }
             }
@@ -135,10 +143,12 @@ fn weigh(sizes: &Sizes, table: Table<'_>, [queries, keys]: [&[f32]; 2], logits: 
         }
         found
     };
-    let panels = (0..sizes.panels[1])
-        .into_par_iter()
-        .with_min_len(grain(width.min(128) * group * pitch * 2));
-    for (index, found) in panels.map(panel).collect::<Vec<_>>().into_iter().enumerate() {
+    let mut panels = vec![Vec::new(); sizes.panels[1]];
+    let grain = grain(width.min(128) * group * pitch * 2);
+    threads::for_each(panels.iter_mut().enumerate(), grain, &|(index, found)| {
+        *found = panel(index)
+    });
+    for (index, found) in panels.into_iter().enumerate() {
         let (rows, blocks) = places(index);
         let places = blocks.flat_map(|block| rows.clone().map(move |row| row * width + block));
         places.zip(found).for_each(|(place, logit)| logits[place] = logit);

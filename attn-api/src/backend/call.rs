@@ -80,6 +80,12 @@ impl<'a> Call<'a> {
         self.workspace.as_mut().map(ViewMut::reborrow)
     }
 
+    /// Refuses tensors that are not in host memory, in the name of `backend`.
+    #[doc(hidden)]
+    pub fn check_host(&self, backend: &str) -> crate::Result<()> {
+        crate::plan::check_host(backend, self.views())
+    }
+
     /// Every tensor, with its role.
     pub(crate) fn views(&self) -> impl Iterator<Item = (&'static str, View<'_>)> {
         let scales = self.input_scales.into_iter().flatten().map(|view| ("input_scales", view));

@@ -2,18 +2,12 @@
 //! results, and let a small backend offer each operation in one line:
 //! `Ok(PreparedOperation::new(problem, host::append))`.
 
-use super::{AppendCall, CopyCall, MergeCall, OperationCall, Rotation, RowViews};
-use crate::{Append, Error, Result, View};
+use super::{AppendCall, CopyCall, MergeCall, Rotation, RowViews};
+use crate::{Append, Result, View};
 
 /// The least computed scale, whose inverse is finite and sends subnormal numbers to 0.
-const LEAST_SCALE: f32 = 1.0 / (1_u64 << 60) as f32;
-
-fn check_host<P>(call: &OperationCall<'_, P>) -> Result<()> {
-    match call.views.all().find(|(_, view)| view.host_ptr().is_none()) {
-        Some((tensor, _)) => Err(Error::WrongDevice { tensor, backend: "host".into() }),
-        None => Ok(()),
-    }
-}
+#[doc(hidden)]
+pub const LEAST_SCALE: f32 = 1.0 / (1_u64 << 60) as f32;
 
 /// Every index on the first three axes.
 fn rows([batch, heads, positions, _]: [usize; 4]) -> impl Iterator<Item = [usize; 3]> {
@@ -23,7 +17,7 @@ fn rows([batch, heads, positions, _]: [usize; 4]) -> impl Iterator<Item = [usize
 
 /// Rotates, quantises and stores new rows, as [`AppendProblem`](super::AppendProblem) says.
 pub fn append(mut call: AppendCall<'_>) -> Result<()> {
-    check_host(&call)?;
+    call.check_host("host")?;
     let problem = call.problem();
     for (write, mut views) in problem.writes().iter().zip(call.writes()) {
         let shape @ [.., positions, features] = write.source().shape();
@@ -88,7 +82,7 @@ fn broadcast(view: &View<'_>, index: [usize; 4]) -> f32 {
 
 /// Copies the first rows of pages over other pages.
 pub fn copy_pages(mut call: CopyCall<'_>) -> Result<()> {
-    check_host(&call)?;
+    call.check_host("host")?;
     let (problem, mut pool) = (call.problem(), call.pool());
     let [_, heads, _, features] = problem.pool().shape();
     for copy in problem.copies() {
@@ -103,7 +97,7 @@ pub fn copy_pages(mut call: CopyCall<'_>) -> Result<()> {
 
 /// Merges two partial results, as [`MergeProblem`](super::MergeProblem) says.
 pub fn merge(mut call: MergeCall<'_>) -> Result<()> {
-    check_host(&call)?;
+    call.check_host("host")?;
     let (shape, parts) = (call.problem().out().shape(), call.parts());
     for [batch, head, row] in rows(shape) {
         let at = |feature| [batch, head, row, feature];

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Operand, Update};
-use crate::plan::{check_present, check_reach, mismatch};
+use crate::plan::{check_host, check_present, check_reach, mismatch};
 use crate::{AttentionBackend, Error, Feature, Result, View, ViewMut};
 
 /// The kernel of an operation beside attention, whose problem is `P`. Closures implement it.
@@ -51,6 +51,12 @@ impl<'a, P> OperationCall<'a, P> {
     /// The planned problem.
     pub fn problem(&self) -> &'a P {
         self.problem
+    }
+
+    /// Refuses tensors that are not in host memory, in the name of `backend`.
+    #[doc(hidden)]
+    pub fn check_host(&self, backend: &str) -> Result<()> {
+        check_host(backend, self.views.all())
     }
 }
 

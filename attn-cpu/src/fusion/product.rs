@@ -54,7 +54,7 @@ fn run_panels<S: Simd, const N: usize>(simd: S, job: &Job, schedule: &Schedule, 
     let block_depth = depth.div_ceil(depth.div_ceil(BLOCK_DEPTH));
     let (matrices, across) = (job.rows() / rows, columns.div_ceil(BLOCK_COLUMNS));
     let work = (job.rows().max(ROWS) * columns).saturating_mul(depth);
-    let threads = work.div_ceil(WORK_PER_THREAD).min(rayon::current_num_threads());
+    let threads = work.div_ceil(WORK_PER_THREAD).min(threads::available());
     // Each sum has one order however the rows are shared out.
     let band = rows.div_ceil((4 * threads).div_ceil(matrices * across));
     let band = rows.div_ceil(rows.div_ceil(band.clamp(*BAND_ROWS.start(), *BAND_ROWS.end())));

@@ -68,6 +68,7 @@ impl<'a> Stored<'a> {
     }
 
     /// What to prefetch under each of this tile's two products.
+    #[inline]
     pub(super) fn ahead<'s>(&'s self, lanes: Lanes, next: &'s Self) -> [Ahead<'s>; 2] {
         let over = |list: &'s RowList<'_>| list.rows().map(Ahead::new).unwrap_or_default();
         match lanes {
@@ -85,19 +86,17 @@ impl<'a> Stored<'a> {
         buffers: &'s mut Buffers<'_, S::Vector>,
     ) -> Loaded<'s, S::Vector> {
         let Buffers { packed: [k, v], packed_starts: [k_starts, v_starts], scales } = buffers;
-        let [keys, values] = self.lists.each_ref().map(|list| list.rows().expect("it has keys"));
+        let (keys, values) = self.lists[0].rows().zip(self.lists[1].rows()).expect("it has keys");
         let pack =
             |rows: Rows<'_>, to: &'s mut Lines<'_, _>| rows.pack(simd, to.vectors, to.stride);
         let rows = match lanes {
             Lanes::Keys => {
-                [(keys, k, k_starts), (values, v, v_starts)].map(|(rows, to, starts)| {
-                    let is_readable = S::WIDENS_CHEAPLY || rows.dtype() == DType::F32;
-                    if is_readable && rows.is_vectors::<S>() {
-                        rows
-                    } else {
-                        pack(rows, to).listed(starts)
-                    }
-                })
+                let is_readable = S::WIDENS_CHEAPLY || keys.dtype() == DType::F32;
+                let in_place = |rows: &Rows<'_>| is_readable && rows.is_vectors::<S>();
+                [
+                    if in_place(&keys) { keys } else { pack(keys, k).listed(k_starts) },
+                    if in_place(&values) { values } else { pack(values, v).listed(v_starts) },
+                ]
             }
             Lanes::Rows if self.job.problem.values_in_keys() => {
                 let keys = pack(keys, k);

@@ -2,8 +2,9 @@
 //!
 //! They read keys and values where they are stored, in their own type. Memory is the limit, so each
 //! product prefetches what the next one reads.
-
-use std::array::from_fn;
+//!
+//! There is a copy of each for every type and tile, so they are written for the compiler's sake
+//! too: nothing is unrolled by hand, and what need not be copied is a function of its own.
 
 use super::Lines;
 use super::ahead::Ahead;
@@ -28,6 +29,9 @@ macro_rules! with_register_tile {
         match $rows {
             1 => $function::<S, $T, 1, 4>($($argument),*),
             2 => $function::<S, $T, 2, 4>($($argument),*),
+            3 if const { S::REGISTERS < 32 && <$T>::WIDENS_IN_STEPS } => {
+                $function::<S, $T, 3, 2>($($argument),*)
+            }
             3 => $function::<S, $T, 3, 4>($($argument),*),
             _ if const { S::REGISTERS >= 32 } => $function::<S, $T, PANEL, 4>($($argument),*),
             _ => $function::<S, $T, PANEL, 2>($($argument),*),
@@ -74,11 +78,6 @@ unsafe fn load<S: Simd, T: Element>(simd: S, row: *const u8, index: usize) -> S:
     })
 }
 
-/// The bytes that one [`load`] reads.
-const fn bytes<S: Simd, T>() -> usize {
-    S::LANES * size_of::<T>()
-}
-
 /// Adds `factors[row] * vector` down one column of a register tile.
 #[inline(always)]
 fn add_products<S: Simd, const R: usize, const W: usize>(
@@ -88,8 +87,8 @@ fn add_products<S: Simd, const R: usize, const W: usize>(
     factors: [S::Vector; R],
     vector: S::Vector,
 ) {
-    for (sums, factor) in tile.iter_mut().zip(factors) {
-        sums[column] = simd.pin(simd.mul_add(factor, vector, sums[column]));
+    for row in 0..R {
+        tile[row][column] = simd.pin(simd.mul_add(factors[row], vector, tile[row][column]));
     }
 }
 
@@ -100,34 +99,49 @@ fn tiled_scores<S: Simd, T: Element, const R: usize, const W: usize>(
     scores: Lines<'_, S::Vector>,
     ahead: &mut Ahead<'_>,
 ) {
+    let vectors = keys.width() / S::LANES;
+    let (queries, step) = (queries.starts::<S::Vector, R>(vectors), ahead.step(vectors));
+    let (groups, last) = in_groups::<W>(keys.starts());
+    let count = keys.count().div_ceil(W);
+    let stride = scores.stride * S::LANES;
+    let scores: &mut [f32] = bytemuck::cast_slice_mut(scores.vectors);
+    let scores = scores[..(R - 1) * stride + count * W].as_mut_ptr();
     vectorized!(simd, {
-        let vectors = keys.width() / S::LANES;
-        let queries: [_; R] = from_fn(|row| &queries.vectors[row * queries.stride..][..vectors]);
-        let (stride, last) = (scores.stride * S::LANES, keys.count() - 1);
-        let scores: &mut [f32] = bytemuck::cast_slice_mut(scores.vectors);
-        let starts = keys.starts();
-        for first in (0..=last).step_by(W) {
-            let rows: [_; W] = from_fn(|w| starts[(first + w).min(last)]);
-            let mut tile = [[simd.zero(); W]; R];
-            unrolled!(for index in 0..vectors, { ahead.advance(simd, 4 * W * bytes::<S, T>()) } {
-                // SAFETY: each query was cut to `vectors` vectors.
-                let factors = from_fn(|row| unsafe { *queries[row].get_unchecked(index) });
-                for (w, &row) in rows.iter().enumerate() {
+        for group in 0..count {
+            let keys = *groups.get(group).unwrap_or(&last);
+            let (mut tile, mut sweep) = ([[simd.zero(); W]; R], ahead.sweep::<W>(step, keys[0]));
+            for index in 0..vectors {
+                sweep.turn::<S, T>(simd, index);
+                let mut factors = [simd.zero(); R];
+                for row in 0..R {
+                    // SAFETY: each query has `vectors` vectors.
+                    factors[row] = unsafe { *queries[row].add(index) };
+                }
+                for (w, &key) in keys.iter().enumerate() {
                     // SAFETY: this is one of the keys, each of which is `vectors` vectors of `T`.
-                    let key = unsafe { load::<S, T>(simd, row, index) };
+                    let key = unsafe { load::<S, T>(simd, key, index) };
                     add_products(simd, &mut tile, w, factors, key);
                 }
-            });
-            let mut sums = [[0.0; W]; R];
-            let fours = sums.as_flattened_mut().as_chunks_mut().0;
-            for (sums, &four) in fours.iter_mut().zip(tile.as_flattened().as_chunks().0) {
-                *sums = simd.sum_each(four);
             }
-            for (row, sums) in sums.iter().enumerate() {
-                scores[row * stride + first..][..W].copy_from_slice(sums);
+            let (mut padded, mut sums) = ([[simd.zero(); 4]; PANEL], [[0.0; 4]; PANEL]);
+            padded.as_flattened_mut()[..R * W].copy_from_slice(tile.as_flattened());
+            for four in 0..const { (R * W).div_ceil(4) } {
+                sums[four] = simd.sum_each(padded[four]);
+            }
+            for (row, &sums) in sums.as_flattened().as_chunks::<W>().0[..R].iter().enumerate() {
+                // SAFETY: the scores were cut to end with the last group of the last row.
+                unsafe { *scores.add(row * stride + group * W).cast() = sums };
             }
         }
     });
+}
+
+/// The whole groups, and the rest filled up with repeats of the last row.
+fn in_groups<const W: usize>(starts: &[*const u8]) -> (&[[*const u8; W]], [*const u8; W]) {
+    let (groups, rest) = starts.as_chunks();
+    let mut last = [starts[starts.len() - 1]; W];
+    last.iter_mut().zip(rest).for_each(|(to, &from)| *to = from);
+    (groups, last)
 }
 
 fn tiled_accumulate<S: Simd, T: Element, const R: usize, const W: usize>(
@@ -138,50 +152,77 @@ fn tiled_accumulate<S: Simd, T: Element, const R: usize, const W: usize>(
     mut out: Lines<'_, S::Vector>,
     ahead: &mut Ahead<'_>,
 ) {
+    let (starts, vectors) = (values.starts(), values.width() / S::LANES);
+    let (weights, step) = (weights.starts::<f32, R>(starts.len()), ahead.step(vectors));
     vectorized!(simd, {
-        let floats: &[f32] = bytemuck::cast_slice(weights.vectors);
-        let weights: [_; R] =
-            from_fn(|row| &floats[row * weights.stride * S::LANES..][..values.count()]);
-        let vectors = values.width() / S::LANES;
-        let whole = vectors - vectors % W;
-        for first in (0..whole).step_by(W) {
-            strip::<S, T, R, W>(simd, rescale, weights, values, first, out.from(0, first), ahead);
+        // Strips of `W` vectors of each value.
+        let mut first = 0;
+        while first + W <= vectors {
+            let (mut tile, mut key) = ([[simd.zero(); W]; R], 0);
+            while key < starts.len() {
+                let mut sweep = ahead.sweep::<W>(step, starts[key]);
+                let end = starts.len().min(key + vectors);
+                while key < end {
+                    sweep.turn::<S, T>(simd, key);
+                    // SAFETY: each row has this value's weight, and the strip is inside its width.
+                    unsafe { add::<S, T, R, W>(simd, &mut tile, weights, key, starts[key], first) };
+                    key += 1;
+                }
+            }
+            add_strip(simd, rescale, { tile }.as_flattened(), W, out.from(0, first));
+            first += W;
         }
-        for first in whole..vectors {
-            strip::<S, T, R, 1>(simd, rescale, weights, values, first, out.from(0, first), ahead);
+        while first < vectors {
+            let mut tile = [[simd.zero(); 1]; R];
+            for (key, &value) in starts.iter().enumerate() {
+                // SAFETY: as above.
+                unsafe { add::<S, T, R, 1>(simd, &mut tile, weights, key, value, first) };
+            }
+            add_strip(simd, rescale, { tile }.as_flattened(), 1, out.from(0, first));
+            first += 1;
         }
     });
 }
 
-/// Accumulates `W` vectors of each value, from its vector `first`.
+/// Adds `W` vectors of a value, from its vector `first`, to a register tile.
+///
+/// # Safety
+///
+/// The value must have those vectors of `T`, and each row of weights an element `key`.
 #[inline(always)]
-fn strip<S: Simd, T: Element, const R: usize, const W: usize>(
+unsafe fn add<S: Simd, T: Element, const R: usize, const W: usize>(
+    simd: S,
+    tile: &mut [[S::Vector; W]; R],
+    weights: [*const f32; R],
+    key: usize,
+    value: *const u8,
+    first: usize,
+) {
+    let mut factors = [simd.zero(); R];
+    for row in 0..R {
+        // SAFETY: the caller vouches for this weight.
+        factors[row] = simd.splat(unsafe { *weights[row].add(key) });
+    }
+    for w in 0..W {
+        // SAFETY: and for this vector.
+        add_products(simd, tile, w, factors, unsafe { load::<S, T>(simd, value, first + w) });
+    }
+}
+
+/// Rescales `width` vectors of each row of `out`, and adds a register tile to them.
+fn add_strip<S: Simd>(
     simd: S,
     rescale: &[S::Vector],
-    weights: [&[f32]; R],
-    values: Rows<'_>,
-    first: usize,
+    tile: &[S::Vector],
+    width: usize,
     out: Lines<'_, S::Vector>,
-    ahead: &mut Ahead<'_>,
 ) {
-    assert!((first + W) * S::LANES <= values.width());
-    assert!(weights.iter().all(|row| row.len() == values.count()));
-    let (mut tile, starts) = ([[simd.zero(); W]; R], values.starts());
-    unrolled!(for key in 0..values.count(), { ahead.advance(simd, 4 * W * bytes::<S, T>()) } {
-        let mut factors = [simd.zero(); R];
-        for row in 0..R {
-            // SAFETY: each row has a weight for each value.
-            factors[row] = simd.splat(unsafe { *weights[row].get_unchecked(key) });
-        }
-        for w in 0..W {
-            // SAFETY: this is one of the values, and the vector is inside its width.
-            let value = unsafe { load::<S, T>(simd, *starts.get_unchecked(key), first + w) };
-            add_products(simd, &mut tile, w, factors, value);
+    vectorized!(simd, {
+        for (row, &factor) in rescale.iter().enumerate() {
+            let out = &mut out.vectors[row * out.stride..][..width];
+            for (out, &sum) in out.iter_mut().zip(&tile[row * width..]) {
+                *out = simd.mul_add(*out, factor, sum);
+            }
         }
     });
-    for (row, sums) in tile.iter().enumerate() {
-        for (out, &sum) in out.vectors[row * out.stride..][..W].iter_mut().zip(sums) {
-            *out = simd.mul_add(*out, rescale[row], sum);
-        }
-    }
 }

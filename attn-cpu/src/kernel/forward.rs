@@ -22,7 +22,7 @@ pub(super) fn work<S: Simd>(simd: S, job: &Job<'_>, queue: &Queue) {
     let (problem, plan) = (job.problem, job.plan);
     let sizes = [problem.head_size(), problem.value_size()];
     let features = sizes.map(|size| size.next_multiple_of(MAX_LANES));
-    let few_rows = job.together * plan.rows.min(FEW_ROWS);
+    let few_rows = plan.together() * plan.rows.min(FEW_ROWS);
     let lines = plan.rows.max(few_rows).div_ceil(S::LANES);
     let keys = plan.schedule.tiling().keys();
     // An odd number of cache lines, so that a column of a packed tile spreads over all cache sets.
@@ -97,8 +97,8 @@ pub(super) fn work<S: Simd>(simd: S, job: &Job<'_>, queue: &Queue) {
             let stored = [job; 2].map(Stored::new);
             let mut worker =
                 Worker { simd, job, running, queries, stored, buffers, staging, state };
-            while let Some(index) = queue.take() {
-                match plan.task(index, job.together) {
+            while let Some(task) = plan.take(queue) {
+                match task {
                     Task::Items(items) => worker.run(items),
                     // SAFETY: no item has this head, and the queue gives it to one thread.
                     Task::Zero(head) => unsafe { job.results.zero(head) },

@@ -5,24 +5,6 @@
 //! the softmax while it is in the level-1 cache. [`Lanes`] says what a vector's lanes are; only the
 //! products differ between its two kinds.
 
-/// A loop over `0..$count`, unrolled by four, that runs `$each_four` ahead of every four turns.
-///
-/// It spends fewer instructions on addresses, and is short enough for its end to be predicted.
-macro_rules! unrolled {
-    (for $index:ident in 0..$count:expr, $each_four:block $body:block) => {
-        let count: usize = $count;
-        for four in 0..count / 4 {
-            $each_four
-            unrolled!(@turns $index, $body, 4 * four, 4 * four + 1, 4 * four + 2, 4 * four + 3);
-        }
-        for $index in count - count % 4..count $body
-    };
-    (@turns $index:ident, $body:block, $($value:expr),*) => {$(
-        let $index = $value;
-        $body
-    )*};
-}
-
 mod ahead;
 pub(crate) mod backward;
 mod cache;
@@ -37,6 +19,7 @@ use std::ops::Range;
 
 use attn_api::View;
 use attn_api::backend::{Call, Operand, Problem};
+use bytemuck::Pod;
 
 use crate::plan::Plan;
 use crate::simd::Simd;
@@ -105,6 +88,21 @@ impl<V> Lines<'_, V> {
         &mut self.vectors[line * self.stride..][..self.stride]
     }
 
+    /// Where each of the first `N` lines starts, after checking that it has `len` values of `T`.
+    #[inline(always)]
+    fn starts<T: Pod, const N: usize>(&self, len: usize) -> [*const T; N]
+    where
+        V: Pod,
+    {
+        let last: &[T] = bytemuck::cast_slice(&self.vectors[(N - 1) * self.stride..]);
+        assert!(len <= last.len());
+        let mut starts = [std::ptr::null(); N];
+        for (line, start) in starts.iter_mut().enumerate() {
+            *start = self.vectors.as_ptr().wrapping_add(line * self.stride).cast();
+        }
+        starts
+    }
+
     /// The part from this line and this step on.
     #[inline(always)]
     fn from(&mut self, line: usize, step: usize) -> Lines<'_, V> {
@@ -116,8 +114,6 @@ impl<V> Lines<'_, V> {
 struct Job<'a> {
     problem: &'a Problem,
     plan: &'a Plan,
-    /// The most items that a thread runs in turns.
-    together: usize,
     q: Input<'a>,
     k: Input<'a>,
     v: Input<'a>,
@@ -136,7 +132,6 @@ impl<'a> Job<'a> {
         Self {
             problem,
             plan,
-            together: plan.together(),
             q: Input::new(call.q(), problem.q()),
             k: Input::new(call.k(), problem.k()),
             v: Input::new(call.v(), problem.v()),
@@ -154,6 +149,5 @@ fn inputs<'a, const N: usize>((views, operands): ([View<'a>; N], &[Operand; N]))
 
 pub(crate) fn run<S: Simd>(simd: S, plan: &Plan, mut call: Call<'_>) {
     let job = Job::new(&mut call, plan);
-    let tasks = plan.tasks(job.together);
-    threads::share(tasks, plan.threads, &|queue| forward::work(simd, &job, queue));
+    threads::share(plan.queue_len(), plan.threads, &|queue| forward::work(simd, &job, queue));
 }

@@ -137,16 +137,45 @@ unsafe fn multiply<S: Simd, const M: usize, const N: usize>(
     lines: [&[S::Vector]; N],
 ) -> [[S::Vector; M]; N] {
     let mut tile = [[simd.zero(); M]; N];
-    unrolled!(for k in 0..lines[0].len(), {} {
-        // SAFETY: `k` is below the length that the caller vouches for.
-        let vectors: [_; N] = std::array::from_fn(|n| unsafe { *lines[n].get_unchecked(k) });
-        for m in 0..M {
-            // SAFETY: as above.
-            let element = simd.splat(unsafe { *columns[m].offset(k as isize * stride) });
-            for n in 0..N {
-                tile[n][m] = simd.pin(simd.mul_add(element, vectors[n], tile[n][m]));
-            }
+    // Unrolled, it spends less on addresses, and is short enough for its end to be predicted.
+    let len = lines[0].len();
+    // SAFETY: each `k` is below the length that the caller vouches for.
+    unsafe {
+        for k in (0..len / 4).map(|four| 4 * four) {
+            add_outer_product(simd, &mut tile, columns, stride, lines, k);
+            add_outer_product(simd, &mut tile, columns, stride, lines, k + 1);
+            add_outer_product(simd, &mut tile, columns, stride, lines, k + 2);
+            add_outer_product(simd, &mut tile, columns, stride, lines, k + 3);
         }
-    });
+        for k in len - len % 4..len {
+            add_outer_product(simd, &mut tile, columns, stride, lines, k);
+        }
+    }
     tile
+}
+
+/// # Safety
+///
+/// As for [`multiply`], with `k` below the length.
+#[inline(always)]
+unsafe fn add_outer_product<S: Simd, const M: usize, const N: usize>(
+    simd: S,
+    tile: &mut [[S::Vector; M]; N],
+    columns: [*const f32; M],
+    stride: isize,
+    lines: [&[S::Vector]; N],
+    k: usize,
+) {
+    let mut vectors = [simd.zero(); N];
+    for n in 0..N {
+        // SAFETY: the caller vouches for element `k` of each line.
+        vectors[n] = unsafe { *lines[n].get_unchecked(k) };
+    }
+    for m in 0..M {
+        // SAFETY: and of each column.
+        let element = simd.splat(unsafe { *columns[m].offset(k as isize * stride) });
+        for n in 0..N {
+            tile[n][m] = simd.pin(simd.mul_add(element, vectors[n], tile[n][m]));
+        }
+    }
 }

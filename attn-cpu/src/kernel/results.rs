@@ -91,19 +91,20 @@ impl<'a> Results<'a> {
         });
 
         let at = [sequence.q_batch(), query.out_head, sequence.q_start() + query.row];
+        let floats: &mut [f32] = bytemuck::cast_slice_mut(values);
         vectorized!(simd, {
-            for value in bytemuck::cast_slice_mut::<_, f32>(values) {
+            for value in floats {
                 *value = if totals.sum == 0.0 { 0.0 } else { *value / denominator * factor };
             }
-            // SAFETY: the caller has this row to itself.
-            unsafe { self.out.write(simd, at, values) };
-            if let Some(out) = &self.lse {
-                let lse = maximum + sum.ln();
-                let lse = sink.map_or(lse, |sink| log_add_exp(lse, sink));
-                // SAFETY: as above.
-                unsafe { out.write(simd, at, &[simd.splat(lse as f32)]) };
-            }
         });
+        // SAFETY: the caller has this row to itself.
+        unsafe { self.out.write(simd, at, values) };
+        if let Some(out) = &self.lse {
+            let lse = maximum + sum.ln();
+            let lse = sink.map_or(lse, |sink| log_add_exp(lse, sink));
+            // SAFETY: as above.
+            unsafe { out.write_floats(at, &[lse as f32]) };
+        }
     }
 
     /// Writes a head that is off.

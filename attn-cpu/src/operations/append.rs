@@ -1,15 +1,15 @@
 //! Rotates and quantises new rows into a cache's slots.
 
+use attn_api::backend::host::LEAST_SCALE;
 use attn_api::backend::{AppendCall, Rotation};
 use attn_api::{Append, DType, Pairing, Result};
 
 use super::for_each_row;
+use crate::backend::NAME;
 use crate::tensor::{Input, Output};
 
-/// The least computed scale, so that a row of zeros has one with an inverse.
-const LEAST_SCALE: f32 = 1.0 / (1_u64 << 60) as f32;
-
 pub(crate) fn append(mut call: AppendCall<'_>) -> Result<()> {
+    call.check_host(NAME)?;
     let problem = call.problem();
     let (slots, page_size) = (problem.slots(), problem.page_size());
     for (write, views) in problem.writes().iter().zip(call.writes()) {
@@ -76,6 +76,6 @@ fn scale_for(row: &[f32], codes: DType) -> f32 {
     // Sizes order as their bits do, with NaN on top, and a maximum of integers vectorises.
     let peak = row.iter().map(|value| value.abs().to_bits().cast_signed()).fold(0, i32::max);
     let peak = f32::from_bits(peak.cast_unsigned());
-    let limit: f32 = if codes == DType::I8 { 127.0 } else { 448.0 };
+    let limit = codes.largest_code().expect("only pools of codes have scales");
     if peak.is_finite() { (peak * limit.recip()).max(LEAST_SCALE) } else { f32::NAN }
 }

@@ -4,9 +4,11 @@ use attn_api::Result;
 use attn_api::backend::MergeCall;
 
 use super::for_each_row;
+use crate::backend::NAME;
 use crate::tensor::{Input, Output};
 
 pub(crate) fn merge(mut call: MergeCall<'_>) -> Result<()> {
+    call.check_host(NAME)?;
     let (problem, views) = (call.problem(), call.parts());
     let input = |part: usize, n: usize| Input::new(views[part][n], &problem.parts()[part][n]);
     let [outs, lses] = [0, 1].map(|n| [input(0, n), input(1, n)]);

@@ -7,6 +7,7 @@ mod merge;
 use attn_api::Result;
 use attn_api::backend::CopyCall;
 
+use crate::backend::NAME;
 use crate::tensor::Output;
 use crate::{scratch, threads};
 pub(crate) use append::append;
@@ -39,6 +40,7 @@ fn for_each_row(shape: [usize; 4], visit: impl Fn([usize; 3], [&mut [f32]; 2]) +
 }
 
 pub(crate) fn copy_pages(mut call: CopyCall<'_>) -> Result<()> {
+    call.check_host(NAME)?;
     let problem = call.problem();
     let pool = Output::of(call.pool(), problem.pool());
     for copy in problem.copies().iter().filter(|_| problem.pool().shape()[3] > 0) {

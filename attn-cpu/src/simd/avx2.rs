@@ -83,13 +83,9 @@ impl Simd for Avx2 {
         }
 
         fn widen_bf16(values: &[bf16]) -> __m256 {
-            // One shuffle inside each half, where widening and shifting would take two steps.
-            let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(values[..8].as_ptr().cast()));
-            let places = _mm256_setr_epi16(
-                -1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,
-                -1, 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e,
-            );
-            _mm256_castsi256_ps(_mm256_shuffle_epi8(twice, places))
+            // One shuffle would do, but its pattern takes a register that full tiles cannot spare.
+            let words = _mm256_cvtepu16_epi32(_mm_loadu_si128(values[..8].as_ptr().cast()));
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))
         }
 
         // Moved into an f16's fields, a code is 256 times too small. The exponent's spare bit gets

@@ -95,7 +95,7 @@ impl<'a> Input<'a> {
 
     /// Widens the features of one position into the start of `out`, with no family's vectors.
     pub(crate) fn read_row(&self, at: [usize; 3], out: &mut [f32]) {
-        with_element!(self.dtype, T => self.row(at).map(out, T::widen));
+        with_element!(self.dtype, T => self.row(at).widen_each::<T>(out));
     }
 }
 
@@ -152,6 +152,12 @@ impl<'a> Row<'a> {
         }
     }
 
+    /// Widens floats into the start of `out`. All families share its one copy for each type.
+    #[inline(never)]
+    fn widen_each<T: Element>(self, out: &mut [f32]) {
+        self.map(out, T::widen);
+    }
+
     /// Widens floats into the start of `out`, and fills the last vector's other lanes with 0.
     #[inline(always)]
     pub(crate) fn widen<S: Simd, T: Element>(&self, simd: S, out: &mut [S::Vector]) {
@@ -168,7 +174,7 @@ impl<'a> Row<'a> {
         }
         if let [.., last] = &mut out[whole..] {
             *last = simd.zero();
-            rest.map(bytemuck::cast_slice_mut(&mut out[whole..]), T::widen);
+            rest.widen_each::<T>(bytemuck::cast_slice_mut(&mut out[whole..]));
         }
     }
 }

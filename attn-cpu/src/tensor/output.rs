@@ -7,7 +7,7 @@ use half::{bf16, f16};
 
 use super::{Input, Row};
 use crate::element::{round_to_bf16, round_to_fp8, round_to_i8};
-use crate::simd::Simd;
+use crate::simd::{Simd, vectorized};
 
 pub(crate) struct Output<'a>(Input<'a>);
 
@@ -32,15 +32,14 @@ impl<'a> Output<'a> {
     /// # Safety
     ///
     /// No other thread may write this position.
-    #[inline(always)]
     pub(crate) unsafe fn write<S: Simd>(&self, simd: S, at: [usize; 3], row: &[S::Vector]) {
         let to = self.0.row(at);
         let values: &[f32] = &bytemuck::cast_slice(row)[..to.len];
         // SAFETY: the caller has this row to itself, and each arm has the row's type.
-        unsafe {
+        vectorized!(simd, unsafe {
             match to.dtype {
-                DType::F32 => store(to, values, |value| value),
-                DType::BF16 => store::<bf16>(to, values, round_to_bf16),
+                DType::F32 if to.stride == 4 => store(to, values, |value| value),
+                DType::BF16 if to.stride == 2 => store::<bf16>(to, values, round_to_bf16),
                 DType::F16 if to.stride == 2 && to.len.is_multiple_of(S::LANES) => {
                     let out = std::slice::from_raw_parts_mut(to.start.cast_mut().cast(), to.len);
                     for (out, &vector) in out.chunks_exact_mut(S::LANES).zip(row) {
@@ -49,7 +48,7 @@ impl<'a> Output<'a> {
                 }
                 _ => self.write_floats(at, values),
             }
-        }
+        });
     }
 
     /// [`write`](Self::write) with no family's vectors, and into fp8 and int8 too, which saturate.

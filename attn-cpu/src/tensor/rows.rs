@@ -83,9 +83,14 @@ impl<'a> Rows<'a> {
 
     /// The same rows, listed in `starts`.
     pub(crate) fn listed(self, starts: &'a mut Vec<*const u8>) -> Self {
-        starts.resize(self.count, std::ptr::null());
-        space_evenly(starts, self.first.start, self.stride.expect("they are evenly spaced"));
-        Self { starts, ..self }
+        make_room(starts, self.count);
+        space_evenly(
+            starts,
+            self.count,
+            self.first.start,
+            self.stride.expect("they are evenly spaced"),
+        );
+        Self { starts: &starts[..self.count], ..self }
     }
 
     /// Widens the rows into `out`, `stride` vectors apart, each padded with 0 to whole vectors.
@@ -116,6 +121,8 @@ pub(crate) type Run = (usize, Range<usize>);
 #[derive(Default)]
 pub(crate) struct RowList<'a> {
     first_run: Option<Rows<'a>>,
+    count: usize,
+    /// Only the first `count` are rows.
     starts: Vec<*const u8>,
 }
 
@@ -123,28 +130,46 @@ impl<'a> RowList<'a> {
     /// Becomes these runs of one head, one after another.
     pub(crate) fn set(&mut self, tensor: &Input<'a>, head: usize, runs: &[Run]) {
         self.first_run = runs.first().map(|(page, slots)| tensor.rows(*page, head, slots.clone()));
-        self.starts.resize(runs.iter().map(|(_, slots)| slots.len()).sum(), std::ptr::null());
-        let ([pages, _, slots, _], strides) = (tensor.shape, tensor.strides);
-        let mut rest = &mut self.starts[..];
+        self.count = runs.iter().map(|(_, slots)| slots.len()).sum();
+        make_room(&mut self.starts, self.count);
+        let ([pages, _, slots, _], strides, mut done) = (tensor.shape, tensor.strides, 0);
         for (page, run) in runs {
             assert!(*page < pages && run.end <= slots);
             let steps = [*page, head, run.start].into_iter().zip(strides);
             let offset = steps.map(|(index, stride)| index as isize * stride).sum();
-            let starts = rest.split_off_mut(..run.len()).expect("the runs were counted");
-            space_evenly(starts, tensor.start.wrapping_offset(offset), strides[2]);
+            space_evenly(
+                &mut self.starts[done..],
+                run.len(),
+                tensor.start.wrapping_offset(offset),
+                strides[2],
+            );
+            done += run.len();
         }
     }
 
+    #[inline]
     pub(crate) fn rows(&self) -> Option<Rows<'_>> {
-        let (run, count) = (self.first_run?, self.starts.len());
+        let (run, count) = (self.first_run?, self.count);
         let stride = run.stride.filter(|_| run.count == count);
-        Some(Rows { first: run.first, count, stride, starts: &self.starts })
+        Some(Rows { first: run.first, count, stride, starts: &self.starts[..count] })
     }
 }
 
+/// Addresses that [`space_evenly`] writes at a time.
+const GROUP: usize = 8;
+
+fn make_room(starts: &mut Vec<*const u8>, count: usize) {
+    if starts.len() < count + GROUP {
+        starts.resize(count + GROUP, std::ptr::null());
+    }
+}
+
+/// Lists `count` rows, and overwrites the rest of the last [`GROUP`].
 #[inline(always)]
-fn space_evenly(starts: &mut [*const u8], mut next: *const u8, stride: isize) {
-    for start in starts {
-        (*start, next) = (next, next.wrapping_offset(stride));
+fn space_evenly(starts: &mut [*const u8], count: usize, mut first: *const u8, stride: isize) {
+    for group in &mut starts.as_chunks_mut::<GROUP>().0[..count.div_ceil(GROUP)] {
+        for start in group {
+            (*start, first) = (first, first.wrapping_offset(stride));
+        }
     }
 }

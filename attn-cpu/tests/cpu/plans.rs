@@ -1,5 +1,10 @@
-use attn_api::backend::Problem;
-use attn_api::{Attention, DType, Error, Hints, Layout, Tensors, View, ViewMut, registry};
+use std::sync::Arc;
+
+use attn_api::backend::{Prepared, Problem};
+use attn_api::{
+    Attention, AttentionBackend, DType, Error, Features, Hints, Layout, Memory, Readback, Result,
+    Tensors, View, ViewMut, registry,
+};
 use attn_conformance::Case;
 
 use crate::{cpu, families};
@@ -23,6 +28,67 @@ fn a_direct_call_cannot_plan_past_the_largest_head() {
     let problem = Problem::new(&Attention::new(), placeholders(4, 4, 577)).unwrap();
     let error = cpu().plan(&problem, &Hints::new()).err().unwrap();
     assert!(matches!(&error, Error::Unsupported { what, .. } if what.contains("577")), "{error}");
+}
+
+#[test]
+fn a_direct_call_cannot_plan_with_invalid_hints() {
+    let problem = Problem::new(&Attention::new(), placeholders(4, 4, 8)).unwrap();
+    for hints in [Hints::new().with_tile(4, 0), Hints::new().with_splits(0)] {
+        assert!(matches!(cpu().plan(&problem, &hints), Err(Error::InvalidOption { .. })));
+    }
+}
+
+/// A backend that wraps this one, and claims to reach any memory.
+struct Overreaching;
+
+impl AttentionBackend for Overreaching {
+    fn name(&self) -> &str {
+        "overreaching"
+    }
+
+    fn device(&self) -> String {
+        cpu().device()
+    }
+
+    fn features(&self) -> Features {
+        cpu().features()
+    }
+
+    fn plan(&self, problem: &Problem, hints: &Hints) -> Result<Prepared> {
+        cpu().plan(problem, hints)
+    }
+
+    fn reaches(&self, _: &View<'_>) -> bool {
+        true
+    }
+}
+
+struct Elsewhere;
+
+impl Memory for Elsewhere {
+    fn byte_len(&self) -> usize {
+        64
+    }
+
+    fn alignment(&self) -> usize {
+        64
+    }
+
+    fn read(&self) -> Readback<Vec<u8>> {
+        Readback::ready(Ok(vec![0; 64]))
+    }
+}
+
+#[test]
+fn device_memory_that_a_wrapper_lets_through_is_refused() {
+    let (shape, mut out) = ([1, 1, 2, 2], [7.0_f32; 4]);
+    let here = View::from_slice(&[0.0_f32; 4], &shape).unwrap();
+    let there = View::new(&Elsewhere, here.layout()).unwrap();
+    let tensors = Tensors::new(here, here, there, ViewMut::from_slice(&mut out, &shape).unwrap());
+    let wrapper: Arc<dyn AttentionBackend> = Arc::new(Overreaching);
+    let error = Attention::new().run(&wrapper, tensors).unwrap_err();
+    assert!(matches!(error, Error::WrongDevice { tensor: "v", .. }), "{error}");
+    assert_eq!(out, [7.0; 4]);
 }
 
 #[test]

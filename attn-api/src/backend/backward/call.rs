@@ -47,6 +47,18 @@ impl<'a> BackwardCall<'a> {
         backward.map(|views| Self { problem, inputs, sinks, tensors, views: *views, workspace })
     }
 
+    /// Refuses tensors that are not in host memory, in the name of `backend`.
+    #[doc(hidden)]
+    pub fn check_host(&self, backend: &str) -> crate::Result<()> {
+        let read = self.problem.tensors().iter().zip(&self.tensors);
+        let views = (["q", "k", "v"].into_iter().zip(self.inputs))
+            .chain(self.views.views())
+            .chain(self.sinks.map(|sinks| ("sinks", sinks)))
+            .chain(read.map(|(operand, &view)| (operand.name(), view)))
+            .chain(self.workspace.iter().map(|workspace| ("workspace", workspace.as_view())));
+        crate::plan::check_host(backend, views)
+    }
+
     /// The problem, with this run's scale and parameters.
     pub fn problem(&self) -> &BackwardProblem {
         &self.problem

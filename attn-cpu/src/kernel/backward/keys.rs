@@ -42,18 +42,16 @@ pub(super) unsafe fn write<S: Simd>(simd: S, job: &Job<'_>, KeyChunk { head, key
 /// # Safety
 ///
 /// No other thread may write `dk` or `dv`.
-pub(super) unsafe fn zero_unused<S: Simd>(simd: S, job: &Job<'_>) {
-    vectorized!(simd, {
-        let zeros = vec![simd.zero(); job.plan.widths[0].max(job.plan.widths[1]) / S::LANES];
-        for (batch, positions) in job.problem.unused_keys() {
-            for head in 0..job.problem.kv_heads() {
-                for position in positions.clone() {
-                    for output in [&job.dk, &job.dv] {
-                        // SAFETY: the caller has both outputs to itself.
-                        unsafe { output.write(simd, [batch, head, position], &zeros) };
-                    }
+pub(super) unsafe fn zero_unused(job: &Job<'_>) {
+    let zeros = vec![0.0; job.plan.widths[0].max(job.plan.widths[1])];
+    for (batch, positions) in job.problem.unused_keys() {
+        for head in 0..job.problem.kv_heads() {
+            for position in positions.clone() {
+                for output in [&job.dk, &job.dv] {
+                    // SAFETY: the caller has both outputs to itself.
+                    unsafe { output.write_floats([batch, head, position], &zeros) };
                 }
             }
         }
-    });
+    }
 }

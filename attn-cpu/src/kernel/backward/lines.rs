@@ -92,7 +92,6 @@ pub(super) fn add_to_keys<S: Simd>(
             key += unsafe {
                 match keys - key {
                     KEYS.. => product.add::<KEYS>(key, &mut sums),
-                    4.. => product.add::<4>(key, &mut sums),
                     2.. => product.add::<2>(key, &mut sums),
                     _ => product.add::<1>(key, &mut sums),
                 }
@@ -161,14 +160,16 @@ impl<S: Simd> Product<'_, S> {
         };
         // SAFETY: each is one of the `count` rows, and four that start on a multiple share a line.
         unsafe {
-            for four in 0..count / 4 {
+            // Only the main tile runs often enough to repay compiling an unrolled loop.
+            let fours = if const { M == KEYS && N > 1 } { count / 4 } else { 0 };
+            for four in 0..fours {
                 let (weights, features) = starts(4 * four);
                 add_row(simd, &mut tile, weights, features);
                 add_row(simd, &mut tile, weights.add(1), features.add(row_stride));
                 add_row(simd, &mut tile, weights.add(2), features.add(2 * row_stride));
                 add_row(simd, &mut tile, weights.add(3), features.add(3 * row_stride));
             }
-            for (weights, features) in (count - count % 4..count).map(starts) {
+            for (weights, features) in (4 * fours..count).map(starts) {
                 add_row(simd, &mut tile, weights, features);
             }
         }
@@ -197,7 +198,7 @@ unsafe fn add_row<S: Simd, const M: usize, const N: usize>(
     features: *const S::Vector,
 ) {
     // SAFETY: the caller vouches for these vectors.
-    let features: [_; N] = std::array::from_fn(|n| unsafe { *features.add(n) });
+    let features: [S::Vector; N] = unsafe { *features.cast() };
     for (m, tile) in tile.iter_mut().enumerate() {
         // SAFETY: and for this weight.
         let weight = simd.splat(unsafe { *weights.add(m * S::LANES) });

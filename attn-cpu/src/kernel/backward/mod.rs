@@ -105,7 +105,16 @@ impl<'a> Job<'a> {
         });
     }
 
-    /// Runs each task once, on some thread's worker, and returns when all are done.
+    /// Runs each task once, on some thread, and returns when all are done.
+    fn share_plain<T: Sync>(&self, tasks: &[T], run: &(dyn Fn(&T) + Sync)) {
+        threads::share(tasks.len(), self.plan.threads.min(tasks.len()), &|queue| {
+            while let Some(index) = queue.take() {
+                run(&tasks[index]);
+            }
+        });
+    }
+
+    /// The same, for tasks that need a worker with the programs of `loads`.
     fn share<S: Simd, T: Sync>(
         &self,
         simd: S,
@@ -129,15 +138,15 @@ pub(crate) fn run<S: Simd>(simd: S, plan: &BackwardPlan, mut call: BackwardCall<
     // themselves: a block of rows, a chunk of keys, or what the plan gives a task of a round.
     unsafe {
         job.share(simd, &plan.blocks, &[], &|worker, block| rows::prepare(worker, block));
-        job.share(simd, &plan.chunks, &[], &|_, chunk| keys::clear(job, chunk));
+        job.share_plain(&plan.chunks, &|chunk| keys::clear(job, chunk));
         for round in &plan.rounds {
             job.share(simd, round, &[], &|worker, task| worker.accumulate(task));
         }
         job.share(simd, &plan.blocks, &[], &|worker, block| rows::write(worker, block));
-        job.share(simd, &plan.chunks, &[], &|_, chunk| keys::write(simd, job, chunk));
-        keys::zero_unused(simd, job);
+        job.share_plain(&plan.chunks, &|chunk| keys::write(simd, job, chunk));
+        keys::zero_unused(job);
         job.zero_inactive();
-        rows::write_sinks(simd, job);
+        rows::write_sinks::<S>(job);
         plan.tensors.iter().for_each(|pass| pass.run(simd, job));
     }
 }

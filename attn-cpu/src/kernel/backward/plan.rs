@@ -9,6 +9,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use attn_api::backend::{BackwardProblem, Sequence};
+use attn_api::internal::try_with_capacity;
 use attn_api::{Hints, Result};
 use attn_sparse::schedule::{Tiling, WorkItem};
 
@@ -103,22 +104,26 @@ impl BackwardPlan {
         let (rows, keys) = hints.tile().unwrap_or_else(|| cache_sized_tile(sizes));
         let forward = Plan::new(problem, &Hints::new().with_tile(rows, keys).with_splits(1))?;
         let tiles = forward.schedule.tiles();
-        let longest = problem.longest_kv_len();
-        let tile_work = 5 * (forward.rows + 8) * keys.min(longest) * (sizes[0] + sizes[1]) / 2;
-        let threads = tiles.saturating_mul(tile_work as u64) / WORK_PER_THREAD;
+        // Five products, to the forward pass's two.
+        let threads = (forward.work / 2).saturating_mul(5) / WORK_PER_THREAD;
 
-        let mut items = forward.schedule.items().to_vec();
+        let mut items = try_with_capacity(forward.schedule.items().len())?;
+        items.extend_from_slice(forward.schedule.items());
         items.sort_unstable_by_key(|item| {
             let tile = item.row_tile();
             (tile.sequence(), tile.head(), tile.index())
         });
+        let sequences = problem.sequences().filter(|s| s.rows() > 0 || s.kv_len() > 0);
+        let chunks = sequences.clone().map(|sequence| sequence.kv_len().div_ceil(CHUNK));
+        let [heads, chunks] = [sequences.clone().count(), chunks.fold(0, usize::saturating_add)]
+            .map(|for_each_head| for_each_head.saturating_mul(problem.kv_heads()));
         let mut plan = Self {
             forward,
             slope: problem.slope().map(Compiled::new).transpose()?,
             widths: sizes.map(|size| size.next_multiple_of(MAX_LANES)),
-            heads: Vec::new(),
-            blocks: Vec::with_capacity(items.len()),
-            chunks: Vec::new(),
+            heads: try_with_capacity(heads)?,
+            blocks: try_with_capacity(items.len())?,
+            chunks: try_with_capacity(chunks)?,
             rounds: Vec::new(),
             tensors: Vec::new(),
             threads: threads.clamp(1, 1 << 16) as usize,
@@ -126,7 +131,7 @@ impl BackwardPlan {
         };
 
         let mut rest = &items[..];
-        for sequence in problem.sequences().filter(|s| s.rows() > 0 || s.kv_len() > 0) {
+        for sequence in sequences {
             let group = problem.group_size();
             for index in (0..problem.kv_heads()).filter(|&index| problem.is_kv_active(index)) {
                 let count = rest.partition_point(|item| {
@@ -204,7 +209,7 @@ impl BackwardPlan {
             };
             let mut tasks: Vec<_> = round.into_iter().map(|task| (tiles(&task), task)).collect();
             tasks.retain(|&(tiles, _)| tiles > 0);
-            tasks.sort_by_key(|&(tiles, _)| Reverse(tiles));
+            tasks.sort_unstable_by_key(|&(tiles, _)| Reverse(tiles));
             if !tasks.is_empty() {
                 self.rounds.push(tasks.into_iter().map(|(_, task)| task).collect());
             }

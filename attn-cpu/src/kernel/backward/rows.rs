@@ -163,7 +163,7 @@ pub(super) unsafe fn write<S: Simd>(worker: &mut Worker<'_, S>, block: &RowBlock
 /// # Safety
 ///
 /// No other thread may write the workspace or the sinks' gradient.
-pub(super) unsafe fn write_sinks<S: Simd>(simd: S, job: &Job<'_>) {
+pub(super) unsafe fn write_sinks<S: Simd>(job: &Job<'_>) {
     let Some(d_sinks) = &job.d_sinks else { return };
     let (mut sums, mut queries) = (vec![0.0_f64; job.problem.q_heads()], Vec::new());
     for block in &job.plan.blocks {
@@ -178,10 +178,8 @@ pub(super) unsafe fn write_sinks<S: Simd>(simd: S, job: &Job<'_>) {
             sums[query.head] -= f64::from(weight) * f64::from(delta);
         }
     }
-    vectorized!(simd, {
-        for (head, sum) in sums.into_iter().enumerate() {
-            // SAFETY: the caller has this output to itself.
-            unsafe { d_sinks.write(simd, [0, head, 0], &[simd.splat(sum as f32)]) };
-        }
-    });
+    for (head, sum) in sums.into_iter().enumerate() {
+        // SAFETY: the caller has this output to itself.
+        unsafe { d_sinks.write_floats([0, head, 0], &[sum as f32]) };
+    }
 }

@@ -7,17 +7,17 @@
 use std::ops::Range;
 
 use attn_api::Result;
-use attn_api::backend::{BackwardProblem, LoadGradient, Sequence};
+use attn_api::backend::{BackwardProblem, LoadGradient};
 use attn_api::ir::Program;
 use attn_sparse::schedule::Tiling;
-use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::cast_slice;
 
 use super::plan::{TASKS, piece};
 use super::worker::{Panels, Visit, Worker};
 use super::workspace::Copies;
 use super::{Job, lines};
 use crate::interpret::Compiled;
-use crate::simd::{Simd, vectorized};
+use crate::simd::Simd;
 
 /// The elements that all copies of a small gradient may hold together.
 const COPIED_ELEMENTS: usize = 1 << 21;
@@ -82,9 +82,7 @@ impl TensorPass {
         let shape = problem.d_tensors()[output].shape();
         let len: usize = shape.iter().product();
 
-        let most =
-            |(rows, keys): (usize, usize), s: Sequence| (s.q_len().max(rows), s.kv_len().max(keys));
-        let (rows, keys) = problem.sequences().fold((0, 0), most);
+        let (rows, keys) = (problem.longest_q_len(), problem.longest_kv_len());
         let sizes = [problem.sequences().len(), problem.q_heads(), rows, keys];
         let is_per_score = own().all(|(_, load)| load.is_per_score());
         let mut is_apart = [0, 1, 2, 3].map(|axis| is_per_score && shape[axis] >= sizes[axis]);
@@ -136,7 +134,7 @@ impl TensorPass {
             if !self.loads.is_empty() {
                 job.share(simd, &self.tasks, &self.loads, &|worker, task| self.add(worker, task));
             }
-            job.share(simd, &parts, &[], &|_, rows| self.write(simd, job, rows.clone()));
+            job.share_plain(&parts, &|rows| self.write(job, rows.clone()));
         }
     }
 
@@ -220,23 +218,20 @@ impl TensorPass {
     /// # Safety
     ///
     /// No other thread may write the sums, or these rows of the output.
-    unsafe fn write<S: Simd>(&self, simd: S, job: &Job<'_>, rows: Range<usize>) {
+    unsafe fn write(&self, job: &Job<'_>, rows: Range<usize>) {
         let [_, heads, positions, width] = self.shape;
-        let mut values = vec![S::Vector::zeroed(); width.div_ceil(S::LANES)];
+        let mut values = vec![0.0; width];
         // SAFETY: the caller rules out writers.
         let sums: &[f64] = unsafe { job.workspace.read(self.sums.all()) };
         let len = sums.len() / self.sums.count;
-        vectorized!(simd, {
-            for row in rows {
-                let floats = cast_slice_mut::<_, f32>(&mut values)[..width].iter_mut();
-                for (place, value) in (row * width..).zip(floats) {
-                    *value = (0..self.sums.count).map(|copy| sums[copy * len + place]).sum::<f64>()
-                        as f32;
-                }
-                let at = [row / positions / heads, row / positions % heads, row % positions];
-                // SAFETY: the caller has this row to itself.
-                unsafe { job.d_tensors[self.output].write(simd, at, &values) };
+        for row in rows {
+            for (place, value) in (row * width..).zip(&mut values) {
+                let copies = (0..self.sums.count).map(|copy| sums[copy * len + place]);
+                *value = copies.sum::<f64>() as f32;
             }
-        });
+            let at = [row / positions / heads, row / positions % heads, row % positions];
+            // SAFETY: the caller has this row to itself.
+            unsafe { job.d_tensors[self.output].write_floats(at, &values) };
+        }
     }
 }
