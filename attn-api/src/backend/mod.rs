@@ -1,6 +1,6 @@
 //! What a backend implements, and what it is given.
 //!
-//! A backend lists its [`Features`](crate::Features), and turns a [`Problem`] into a [`Prepared`] kernel, which
+//! A backend lists its [`Features`], and turns a [`Problem`] into a [`Prepared`] kernel, which
 //! receives one [`Call`] for each run. Only this crate builds problems and calls, and only after
 //! checking them, so a kernel needs no bounds checks of its own. The backward pass has a
 //! [`BackwardProblem`] and a [`BackwardCall`] in their place.
