@@ -1,114 +1,165 @@
-//! What fused programs add to the expression language, as loops that the compiler vectorises.
+//! The exponential and the activations, on strips.
 
 use std::f32::consts::LOG2_E;
 
-use attn_api::backend::fusion::{Activation, Reduction};
+use attn_api::backend::fusion::Activation;
+use attn_api::ir::{Type, UnaryOp};
 
-use crate::interpret::operations::{map, truth};
-use crate::simd::{Simd, mul_add};
+use super::strip::Strip;
+use crate::interpret::operations::{self, truth};
+use crate::simd::{Simd, vectorized};
 
 /// Terms from the highest power down.
 #[inline(always)]
-fn polynomial<S: Simd, const N: usize>(x: f32, terms: [f32; N]) -> f32 {
-    let mut sum = terms[0];
+fn polynomial<S: Simd, const N: usize, const TERMS: usize>(
+    x: Strip<S, N>,
+    terms: [f32; TERMS],
+) -> Strip<S, N> {
+    let mut sum = x.number(terms[0]);
     for &term in &terms[1..] {
-        sum = mul_add::<S>(sum, x, term);
+        sum = sum.mul_add(x, x.number(term));
     }
     sum
 }
 
+/// A minimax fit of the exponential up to half of `ln 2`.
+const NEAR_ZERO: [f32; 7] =
+    [1.381_446_7e-3, 8.368_781e-3, 0.041_668_393, 0.166_665_2, 0.499_999_94, 1.0, 1.0];
+
+/// The nearest whole number to `x / ln 2`, plus `bias`, in the low bits; and what it leaves of `x`.
+#[inline(always)]
+fn split<S: Simd, const N: usize>(x: Strip<S, N>, bias: i32) -> [Strip<S, N>; 2] {
+    /// `ln 2` in two parts, the first so short that its product with a whole number is exact.
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+    let rounder = x.number(((3 << 22) + bias) as f32);
+    let rounded = x.mul_add(x.number(LOG2_E), rounder);
+    let whole = rounded - rounder;
+    [rounded, whole.mul_add(x.number(-LN_2_LOW), whole.mul_add(x.number(-LN_2_HIGH), x))]
+}
+
+/// Within one unit in the last place, over all floats.
+#[inline(always)]
+pub(super) fn exp<S: Simd, const N: usize>(x: Strip<S, N>) -> Strip<S, N> {
+    let [rounded, rest] = split(x.at_least(-105.0).at_most(89.0), 2 * 127);
+    let fraction = polynomial(rest, NEAR_ZERO);
+    // In two factors, so that the result overflows and underflows where it should.
+    let half = rounded.map(|x| f32::from_bits(x.to_bits() >> 1)).shift_into_exponent();
+    let other_half = (rounded.shift_into_exponent())
+        .zip(half, |all, half| f32::from_bits(all.to_bits().wrapping_sub(half.to_bits())));
+    fraction * half * other_half
+}
+
+/// [`exp`] for `x` up to 0. With nothing to overflow, one factor can reach the subnormals.
+#[inline(always)]
+pub(super) fn decay<S: Simd, const N: usize>(x: Strip<S, N>) -> Strip<S, N> {
+    const RAISED_BY: i32 = 30;
+    let [rounded, rest] = split(x.at_least(-105.0), 127 + RAISED_BY);
+    let mut terms = NEAR_ZERO;
+    for term in &mut terms {
+        *term /= (1 << RAISED_BY) as f32;
+    }
+    polynomial(rest, terms) * rounded.shift_into_exponent()
+}
+
 /// For `x` from -126 to 128, within 2e-7 of the result.
 #[inline(always)]
-fn exp2<S: Simd>(x: f32) -> f32 {
+fn exp2<S: Simd, const N: usize>(x: Strip<S, N>) -> Strip<S, N> {
     /// Adding it leaves the nearest whole number, with an exponent's bias, in the low bits.
     const ROUNDER: f32 = ((3 << 22) + 127) as f32;
     const FIT: [f32; 6] =
         [1.327_648_8e-3, 9.675_547e-3, 0.055_507_13, 0.240_221_2, 0.693_146_94, 1.0];
-    let rounded = x + ROUNDER;
-    polynomial::<S, 6>(x - (rounded - ROUNDER), FIT) * f32::from_bits(rounded.to_bits() << 23)
+    let rounded = x + x.number(ROUNDER);
+    polynomial(x - (rounded - x.number(ROUNDER)), FIT) * rounded.shift_into_exponent()
 }
 
 /// `x / (1 + 2^exponent)`.
 #[inline(always)]
-fn gated<S: Simd>(x: f32, exponent: f32) -> f32 {
-    x / (1.0 + exp2::<S>(exponent.clamp(-126.0, 128.0)))
+fn gated<S: Simd, const N: usize>(x: Strip<S, N>, exponent: Strip<S, N>) -> Strip<S, N> {
+    x / (exp2(exponent.at_least(-126.0).at_most(128.0)) + x.number(1.0))
 }
 
 #[inline(always)]
-fn relu(x: f32) -> f32 {
-    if x < 0.0 { 0.0 } else { x }
+pub(super) fn silu<S: Simd, const N: usize>(x: Strip<S, N>) -> Strip<S, N> {
+    gated(x, x * x.number(-LOG2_E))
 }
 
 #[inline(always)]
-pub(super) fn activate<S: Simd>(activation: Activation, a: &[u32], out: &mut [u32]) {
-    /// A minimax fit of the base-2 logarithm of the normal distribution's tail, up to 6.
-    const TAIL: [f32; 7] = [
-        1.917_831_3e-5,
-        -6.586_248e-4,
-        7.754_446_5e-3,
-        -0.052_965_418,
-        -0.459_060_25,
-        -1.151_122_1,
-        -0.999_999_7,
-    ];
+pub(super) fn gelu_tanh<S: Simd, const N: usize>(x: Strip<S, N>) -> Strip<S, N> {
     /// `-2 * sqrt(2 / pi) * log2(e)`.
     const SLOPE: f32 = -2.302_208_2;
-    let values = out.iter_mut().zip(a).map(|(out, &word)| (out, f32::from_bits(word)));
-    // Plain loops, since a closure this large would be compiled without the vector instructions.
-    match activation {
-        Activation::Relu => map(out, a, relu),
-        Activation::Silu => {
-            for (out, x) in values {
-                *out = gated::<S>(x, x * -LOG2_E).to_bits();
-            }
-        }
-        Activation::GeluTanh => {
-            for (out, x) in values {
-                *out = gated::<S>(x, x * mul_add::<S>(x * x, SLOPE * 0.044715, SLOPE)).to_bits();
-            }
-        }
-        Activation::Gelu => {
-            for (out, x) in values {
-                let size = if x.abs() < 6.0 { x.abs() } else { 6.0 };
-                *out = mul_add::<S>(-size, exp2::<S>(polynomial::<S, 7>(size, TAIL)), relu(x))
-                    .to_bits();
-            }
-        }
-        _ => unreachable!("the plan let {activation:?} through"),
-    }
+    gated(x, x * polynomial(x * x, [SLOPE * 0.044715, SLOPE]))
 }
 
+#[inline(always)]
+pub(super) fn gelu<S: Simd, const N: usize>(x: Strip<S, N>) -> Strip<S, N> {
+    /// A minimax fit of the base-2 logarithm of the normal distribution's tail, from -6 to 0.
+    const TAIL: [f32; 7] = [
+        1.917_831_3e-5,
+        6.586_248e-4,
+        7.754_446_5e-3,
+        0.052_965_418,
+        -0.459_060_25,
+        1.151_122_1,
+        -0.999_999_7,
+    ];
+    let below = x.map(|x| -x.abs()).at_least(-6.0);
+    below.mul_add(exp2(polynomial(below, TAIL)), x.at_least(0.0))
+}
+
+/// An activation of the values of rows, which are in no chain.
+pub(super) fn activate<S: Simd>(simd: S, activation: Activation, a: &[u32], out: &mut [u32]) {
+    vectorized!(simd, {
+        for (out, a) in out.chunks_mut(S::LANES).zip(a.chunks(S::LANES)) {
+            let mut x = Strip::<S, 1>::splat(simd, 0.0);
+            x.words_mut()[..a.len()].copy_from_slice(a);
+            let y = match activation {
+                Activation::Relu => x.at_least(0.0),
+                Activation::Silu => silu(x),
+                Activation::GeluTanh => gelu_tanh(x),
+                Activation::Gelu => gelu(x),
+                _ => unreachable!("the plan let {activation:?} through"),
+            };
+            out.copy_from_slice(&y.words()[..out.len()]);
+        }
+    });
+}
+
+/// The expression language's own loop, compiled once.
+#[inline(never)]
+pub(super) fn unary<S: Simd>(simd: S, op: UnaryOp, ty: Type, a: &[u32], out: &mut [u32]) {
+    vectorized!(simd, operations::unary::<S>(op, ty, a, out));
+}
+
+/// A NaN on either side gives one.
 #[inline(always)]
 pub(super) fn larger(a: f32, b: f32) -> f32 {
     // All ones is a NaN, and a mask is cheaper than another choice.
     f32::from_bits(if a > b { a } else { b }.to_bits() | truth(a.is_nan()))
 }
 
-#[inline(always)]
-pub(super) fn reduce(reduction: Reduction, values: &[f32]) -> f32 {
-    match reduction {
-        Reduction::Max => fold(values, f32::NEG_INFINITY, larger),
-        _ => fold(values, 0.0, |a, b| a + b),
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simd::{self, lanes};
 
-/// In an order that is the same on every instruction set.
-#[inline(always)]
-fn fold(values: &[f32], identity: f32, join: impl Fn(f32, f32) -> f32) -> f32 {
-    let (wide, rest) = values.as_chunks::<32>();
-    let (narrow, rest) = rest.as_chunks::<8>();
-    let mut lanes = [identity; 32];
-    for chunk in wide {
-        for lane in 0..32 {
-            lanes[lane] = join(lanes[lane], chunk[lane]);
+    fn check_exp<S: Simd>(simd: S) {
+        let special = [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY];
+        for x in (0..=u32::MAX).step_by(9973).map(f32::from_bits).chain(special) {
+            let got = vectorized!(simd, lanes(&exp(Strip::<S, 1>::splat(simd, x)).vectors[0])[0]);
+            let wanted = f64::from(x).exp() as f32;
+            let is_close = wanted.to_bits().abs_diff(got.to_bits()) <= 1;
+            assert!(if x.is_nan() { got.is_nan() } else { is_close }, "exp({x}) gave {got}");
+            let same =
+                vectorized!(simd, lanes(&decay(Strip::<S, 1>::splat(simd, x)).vectors[0])[0]);
+            assert!(x > 0.0 || same == got || same.is_nan() && got.is_nan(), "at {x}");
         }
     }
-    let mut few = [identity; 8];
-    for chunk in lanes.as_chunks::<8>().0.iter().chain(narrow) {
-        for lane in 0..8 {
-            few[lane] = join(few[lane], chunk[lane]);
-        }
+
+    #[test]
+    fn exp_is_within_one_ulp_with_and_without_fma() {
+        check_exp(simd::Portable::<4, 16>);
+        #[cfg(target_arch = "x86_64")]
+        simd::Avx2::detect().into_iter().for_each(check_exp);
     }
-    let [a, b, c, d] = [0, 1, 2, 3].map(|lane| join(few[lane], few[lane + 4]));
-    rest.iter().fold(join(join(a, c), join(b, d)), |all, &value| join(all, value))
 }

@@ -1,7 +1,5 @@
 //! Moves runs of elements between tensors and registers of 32-bit words.
 
-use std::cell::Cell;
-
 use attn_api::backend::fusion::{Access, FusedCall};
 use attn_api::{DType, bf16, f16};
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -26,29 +24,6 @@ impl Place {
         Self {
             address: self.address.wrapping_add(elements.wrapping_mul(self.dtype.size())),
             ..self
-        }
-    }
-}
-
-/// The bytes that are streamed out, or go through a slow function, between two prefetches.
-pub(super) const BYTES_PER_BEAT: usize = 4 * CACHE_LINE;
-
-/// The next tile's inputs. The hardware fetches nothing ahead while a tile is computed, and many
-/// prefetches at once would only wait for each other, so they come in beats.
-#[derive(Default)]
-pub(super) struct Ahead {
-    /// Where each input has got to, and how many lines a beat asks for.
-    pub(super) inputs: Vec<(Cell<*const u8>, usize)>,
-}
-
-impl Ahead {
-    #[inline(always)]
-    pub(super) fn beat<S: Simd>(&self, simd: S) {
-        for (next, lines) in &self.inputs {
-            let first = next.replace(next.get().wrapping_add(lines * CACHE_LINE));
-            for line in 0..*lines {
-                simd.prefetch(first.wrapping_add(line * CACHE_LINE));
-            }
         }
     }
 }
@@ -117,6 +92,7 @@ pub(super) unsafe fn load<S: Simd>(
     width: usize,
     out: &mut [u32],
 ) {
+    let width = if strides[0] == width.wrapping_mul(strides[1]) { out.len() } else { width };
     vectorized!(simd, {
         for (row, out) in out.chunks_exact_mut(width).enumerate() {
             let (at, step) = (from.plus(row.wrapping_mul(strides[0])).address, strides[1]);
@@ -207,7 +183,7 @@ pub(super) fn round<S: Simd>(
 }
 
 /// The inverse of [`load`]. `staging` has as many words as `words`. With `streams`, writes go
-/// round the cache, and beat it as they go.
+/// round the cache.
 ///
 /// # Safety
 ///
@@ -218,7 +194,7 @@ pub(super) unsafe fn store<S: Simd>(
     strides: [usize; 2],
     width: usize,
     (words, staging): (&[u32], &mut [u32]),
-    streams: Option<&Ahead>,
+    streams: bool,
 ) {
     vectorized!(simd, {
         let size = to.dtype.size();
@@ -253,38 +229,39 @@ unsafe fn scatter<T: Copy>(values: &[T], to: *mut T, step: usize) {
     }
 }
 
+/// A line that is written partly through the cache and partly round it is slow.
+#[inline(always)]
+pub(super) fn is_worth_streaming(to: *mut u8, bytes: usize) -> bool {
+    (to.addr() | bytes).is_multiple_of(CACHE_LINE) || bytes > 16 * CACHE_LINE
+}
+
 /// # Safety
 ///
 /// `bytes.len()` bytes must be writable, and a thread that `streams` must [`fence`] afterwards.
 #[inline(always)]
-unsafe fn copy<S: Simd>(simd: S, bytes: &[u8], to: *mut u8, streams: Option<&Ahead>) {
+unsafe fn copy<S: Simd>(simd: S, bytes: &[u8], to: *mut u8, streams: bool) {
     let (from, len, vector) = (bytes.as_ptr(), bytes.len(), size_of::<S::Vector>());
-    let head = to.align_offset(CACHE_LINE).min(len);
-    let lines = (len - head) / CACHE_LINE * CACHE_LINE;
-    // A line that is written partly through the cache and partly round it is slow.
-    let is_worth = cfg!(target_arch = "x86_64") && (lines == len || lines >= 16 * CACHE_LINE);
-    let streams = streams.filter(|_| is_worth);
+    let streams = streams && is_worth_streaming(to, len);
     // SAFETY: every copy is of bytes below `len`, and the streamed ones start on a cache line.
     unsafe {
         let mut done = 0;
         #[cfg(target_arch = "x86_64")]
-        if let Some(ahead) = streams {
+        if streams {
             use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
+            let head = to.align_offset(CACHE_LINE);
+            let lines = (len - head) / CACHE_LINE * CACHE_LINE;
             if head > 0 {
                 to.copy_from_nonoverlapping(from, head);
             }
             done = head + lines;
             for line in 0..lines / CACHE_LINE {
-                if (line * CACHE_LINE).is_multiple_of(BYTES_PER_BEAT) {
-                    ahead.beat(simd);
-                }
                 for part in 0..CACHE_LINE / 16 {
                     let at = head + line * CACHE_LINE + part * 16;
                     _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
                 }
             }
         }
-        while streams.is_none() && done + vector <= len {
+        while !streams && done + vector <= len {
             let loaded = simd.pin(from.add(done).cast::<S::Vector>().read_unaligned());
             to.add(done).cast::<S::Vector>().write_unaligned(loaded);
             done += vector;

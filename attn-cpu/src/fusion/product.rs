@@ -5,7 +5,8 @@ use attn_api::DType;
 use attn_api::backend::fusion::{Access, Job};
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::machine::{Machine, Tile};
+use super::accumulator::Threaded;
+use super::machine::{self, Machine, Tile};
 use super::memory::{Place, Tensors, load, locate};
 use super::schedule::Schedule;
 use crate::simd::{CACHE_LINE, Simd, vectorized};
@@ -21,11 +22,18 @@ const BAND_ROWS: std::ops::RangeInclusive<usize> = 8 * ROWS..=171 * ROWS;
 /// Multiplications that are worth waking another thread for.
 const WORK_PER_THREAD: usize = 1 << 19;
 
-pub(super) fn run<S: Simd>(simd: S, job: &Job, schedule: &Schedule, tensors: &Tensors) {
+/// `simd` multiplies, and `narrow` runs the epilogue.
+pub(super) fn run<S: Simd>(
+    simd: S,
+    narrow: impl Threaded,
+    job: &Job,
+    schedule: &Schedule,
+    tensors: &Tensors,
+) {
     if S::REGISTERS >= 32 {
-        run_panels::<S, 4>(simd, job, schedule, tensors);
+        run_panels::<S, 4>(simd, narrow, job, schedule, tensors);
     } else {
-        run_panels::<S, 2>(simd, job, schedule, tensors);
+        run_panels::<S, 2>(simd, narrow, job, schedule, tensors);
     }
 }
 
@@ -45,7 +53,13 @@ impl Matrix {
 }
 
 /// A panel is `N` vectors wide.
-fn run_panels<S: Simd, const N: usize>(simd: S, job: &Job, schedule: &Schedule, tensors: &Tensors) {
+fn run_panels<S: Simd, const N: usize>(
+    simd: S,
+    narrow: impl Threaded,
+    job: &Job,
+    schedule: &Schedule,
+    tensors: &Tensors,
+) {
     let (Some([left, right]), &[ref batches @ .., rows, columns]) = (job.factors(), job.shape())
     else {
         unreachable!("a product has factors and two axes")
@@ -65,9 +79,10 @@ fn run_panels<S: Simd, const N: usize>(simd: S, job: &Job, schedule: &Schedule, 
 
     let items = matrices * down * across;
     threads::share(items, threads.min(items), &|queue| {
-        let lens = [schedule.words(), BLOCK_DEPTH * BLOCK_COLUMNS, sums, staged];
+        let lens = [machine::words(schedule), BLOCK_DEPTH * BLOCK_COLUMNS, sums, staged];
         scratch::with_buffers(lens, |[words, packed, sums, staging]| {
-            let mut machine = Machine::new(simd, job, schedule, tensors, words);
+            let mut machine = Machine::new(narrow, job, schedule, tensors, words);
+            let mut touched = Vec::new();
             while let Some(item) = queue.take() {
                 let (batch, top, column) = (
                     item / across / down,
@@ -87,14 +102,14 @@ fn run_panels<S: Simd, const N: usize>(simd: S, job: &Job, schedule: &Schedule, 
                     depth_stride: factor.depth().1,
                 };
                 let (left, right) = (matrix(left, 0), matrix(right, 1));
+                touched.clear();
+                touched.extend(walked_by_epilogue(job, tensors).map(|(access, first)| {
+                    let (outer, own) = access.strides().split_at(batches.len());
+                    (first.plus(locate(access.offset(), batch, batches, outer) + column), own[0])
+                }));
                 for start in (0..depth).step_by(block_depth) {
                     let len = block_depth.min(depth - start);
-                    let targets = (start + len == depth).then(|| {
-                        let (write, strides) = (&job.writes()[0], job.writes()[0].strides());
-                        let first =
-                            locate(write.offset(), batch, batches, &strides[..batches.len()]);
-                        (tensors.output(write).plus(first + column), strides[batches.len()])
-                    });
+                    let touched = if start + len == depth { &touched[..] } else { &[] };
                     // SAFETY: every row, column and depth here is inside the job, whose factors
                     // were checked, and this item's tiles are no other's.
                     unsafe {
@@ -104,15 +119,13 @@ fn run_panels<S: Simd, const N: usize>(simd: S, job: &Job, schedule: &Schedule, 
                             let (count, sums) =
                                 (ROWS.min(bottom - row), &mut sums[held..][..ROWS * pitch]);
                             let lines = lines(simd, left.at(row, start), [count, len], staging);
-                            let targets =
-                                targets.map(|(first, pitch)| (first.plus(row * pitch), pitch));
                             multiply::<S, N>(
                                 simd,
                                 lines,
                                 &packed[..len * pitch],
                                 start > 0,
                                 sums,
-                                targets,
+                                (touched, row),
                             );
                             if start + len == depth {
                                 let tile = Tile {
@@ -129,6 +142,19 @@ fn run_panels<S: Simd, const N: usize>(simd: S, job: &Job, schedule: &Schedule, 
             }
         });
     });
+}
+
+/// The reads and writes with neighbouring elements along a row and other ones in each row, and
+/// their tensors' first elements.
+fn walked_by_epilogue<'a>(
+    job: &'a Job,
+    tensors: &'a Tensors,
+) -> impl Iterator<Item = (&'a Access, Place)> {
+    let reads = job.reads().iter().filter_map(|read| Some((read, tensors.input(read)?)));
+    let writes = job.writes().iter().map(|write| (write, tensors.output(write)));
+    reads
+        .chain(writes)
+        .filter(|(access, _)| matches!(access.strides(), [.., pitch, 1] if *pitch > 0))
 }
 
 /// Lays out `width` columns of `len` elements as panels, each a row of `N` vectors after another.
@@ -219,7 +245,7 @@ unsafe fn lines<S: Simd>(
 }
 
 /// Sets `sums`, which has [`ROWS`] rows, to the lines times the panels, or if `adds` adds that.
-/// Meanwhile it prefetches the next lines, and the `targets` that the epilogue will write.
+/// Meanwhile it prefetches the next lines, and the rows from `top` on that the epilogue will touch.
 ///
 /// # Safety
 ///
@@ -230,7 +256,7 @@ unsafe fn multiply<S: Simd, const N: usize>(
     packed: &[u32],
     adds: bool,
     sums: &mut [u32],
-    targets: Option<(Place, usize)>,
+    (touched, top): (&[(Place, usize)], usize),
 ) {
     let packed = cast_slice::<_, S::Vector>(packed).as_chunks::<N>().0;
     let sums = cast_slice_mut::<_, S::Vector>(sums).as_chunks_mut::<N>().0;
@@ -245,8 +271,8 @@ unsafe fn multiply<S: Simd, const N: usize>(
                     simd.prefetch(next.wrapping_add(part * CACHE_LINE));
                 }
             }
-            if let Some((first, pitch)) = targets {
-                for row in 0..ROWS {
+            for &(first, pitch) in touched {
+                for row in top..top + ROWS {
                     for column in (0..N * S::LANES).step_by(CACHE_LINE / size_of::<f32>()) {
                         simd.prefetch(
                             first.plus(row * pitch + index * N * S::LANES + column).address,

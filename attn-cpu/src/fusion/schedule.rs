@@ -1,26 +1,28 @@
 //! Decides when each step of a program is computed, and which register holds it.
 
-use std::fmt::Write;
 use std::sync::Arc;
 
 use attn_api::Result;
-use attn_api::backend::fusion::{Activation, Job, Kind, Level, Reduction, Step};
-use attn_api::ir::NodeId;
+use attn_api::backend::fusion::{Activation, Job, Level, Reduction, Step};
 
-use super::arithmetic::{Arithmetic, pair_up};
-use super::machine::{MAX_ROWS, REGISTER_WORDS};
+use super::chain::{Chain, Link, codes};
+use super::listing::list;
+use super::order::{Stage, Task, stages};
 use crate::backend::unsupported;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(super) enum Instruction {
-    /// Computes a step at each point of the tile.
-    Compute { step: usize, register: usize },
+    /// Computes a step that no chain takes, at each point of the tile.
+    Compute {
+        step: usize,
+        register: usize,
+    },
     /// Repeats each row's value of a step along the row.
-    Spread { step: usize, register: usize },
-    /// Adds the tile to a reduction.
-    Fold { step: usize },
-    /// Makes one of the job's writes.
-    Store { write: usize },
+    Spread {
+        step: usize,
+        register: usize,
+    },
+    Chain(Chain),
 }
 
 /// One walk along a tile's rows.
@@ -31,54 +33,42 @@ pub(super) struct Pass {
     pub(super) instructions: Vec<Instruction>,
 }
 
-/// How each step is computed.
-pub(super) struct Steps {
-    pub(super) levels: Vec<Level>,
-    pub(super) arithmetic: Vec<Option<Arithmetic>>,
-    /// Whether only arithmetic reads it, so that its rows may stay apart in a tensor.
-    pub(super) may_have_gaps: Vec<bool>,
-}
-
-impl Steps {
-    fn new(job: &Job) -> Self {
-        let (program, levels) = (job.program(), job.levels());
-        let (arithmetic, mut may_have_gaps) = (pair_up(job, &levels), vec![true; levels.len()]);
-        let others = program.steps().iter().zip(&arithmetic).filter(|(_, own)| own.is_none());
-        for read in others.flat_map(|(step, _)| step.inputs()).chain(program.results().to_vec()) {
-            may_have_gaps[read.index()] = false;
-        }
-        Self { levels, arithmetic, may_have_gaps }
-    }
-}
-
-/// The part of a kernel that depends only on the job's signature.
+/// The part of a kernel that depends on no size.
 pub(super) struct Schedule {
-    pub(super) steps: Steps,
+    pub(super) levels: Vec<Level>,
+    /// Whether only chains read a step, so that its rows may stay apart in a tensor.
+    pub(super) may_have_gaps: Vec<bool>,
     /// For tiles that fit a register: values last from pass to pass.
     pub(super) held: Vec<Pass>,
     /// For longer rows: each pass computes what it needs again, piece by piece.
     pub(super) streamed: Vec<Pass>,
     pub(super) registers: usize,
+    pub(super) chains: usize,
     pub(super) listing: Arc<str>,
 }
 
 impl Schedule {
-    pub(super) fn new(job: &Job) -> Result<Self> {
-        let steps = job.program().steps();
-        if let Some(step) = steps.iter().find(|&&step| !is_known(step)) {
+    /// With `writes_pairs`, the job's two writes are made as one.
+    pub(super) fn new(job: &Job, writes_pairs: bool) -> Result<Self> {
+        let (program, levels) = (job.program(), job.levels());
+        if let Some(step) = program.steps().iter().find(|&&step| !is_known(step)) {
             return Err(unsupported(format!("the step {step:?}")));
         }
-        let steps = Steps::new(job);
-        let (mut held, mut streamed) = (passes(job, &steps, true), passes(job, &steps, false));
+        let mut may_have_gaps = vec![true; levels.len()];
+        for (index, step) in program.steps().iter().enumerate() {
+            if codes(program, index).is_none() && !matches!(step, Step::Reduce(..)) {
+                step.inputs().for_each(|input| may_have_gaps[input.index()] = false);
+            }
+        }
+        let orders = [true, false].map(|holds| stages(job, &levels, holds));
+        let listing = list(job, &levels, &orders[0]).into();
+        let [mut held, mut streamed] = orders.map(|stages| {
+            stages.into_iter().map(|stage| pass(job, stage, writes_pairs)).collect::<Vec<_>>()
+        });
         let registers = streamed.chunks_mut(1).chain([&mut held[..]]);
-        let registers = registers.map(|passes| allocate(job, &steps, passes)).max().unwrap_or(0);
-        let listing = list(job, &steps, &held).into();
-        Ok(Self { steps, held, streamed, registers, listing })
-    }
-
-    /// A machine's memory: the registers, two more for staging, and each step's values by row.
-    pub(super) fn words(&self) -> usize {
-        (self.registers + 2) * REGISTER_WORDS + self.steps.levels.len() * MAX_ROWS
+        let registers = registers.map(|passes| allocate(job, &levels, passes)).max().unwrap_or(0);
+        let chains = number_chains(&mut held).max(number_chains(&mut streamed));
+        Ok(Self { levels, may_have_gaps, held, streamed, registers, chains, listing })
     }
 }
 
@@ -101,144 +91,116 @@ fn is_known(step: Step) -> bool {
     )
 }
 
-/// The steps whose values at each point an instruction reads.
-fn operands(job: &Job, steps: &Steps, instruction: Instruction) -> Vec<usize> {
-    let inputs = |step: usize| job.program().steps()[step].inputs().map(NodeId::index);
-    let varies = |step: &usize| steps.levels[*step] == Level::Point;
+/// Gathers neighbouring tasks into chains.
+fn pass(job: &Job, stage: Stage, writes_pairs: bool) -> Pass {
+    let (program, mut instructions) = (job.program(), Vec::new());
+    let result = |write: usize| program.results()[write].index();
+    for task in stage.tasks {
+        match task {
+            Task::Spread(step) => instructions.push(Instruction::Spread { step, register: 0 }),
+            Task::Compute(step) if codes(program, step).is_none() => {
+                instructions.push(Instruction::Compute { step, register: 0 });
+            }
+            Task::Compute(step) => last_chain(&mut instructions).compute(program, step),
+            Task::Fold { step, input } => {
+                last_chain(&mut instructions).push(input, Link::Fold { step, register: 0 });
+            }
+            Task::Write(0) if writes_pairs => {}
+            Task::Write(write) => {
+                let (first, evens) =
+                    if writes_pairs { (0, Some(result(0))) } else { (write, None) };
+                let link = Link::Write { write: first, evens, register: 0 };
+                last_chain(&mut instructions).push(result(write), link);
+            }
+        }
+    }
+    Pass { row_steps: stage.row_steps, instructions }
+}
+
+fn last_chain(instructions: &mut Vec<Instruction>) -> &mut Chain {
+    if !matches!(instructions.last(), Some(Instruction::Chain(chain)) if !chain.is_full()) {
+        instructions.push(Instruction::Chain(Chain::default()));
+    }
+    let Some(Instruction::Chain(chain)) = instructions.last_mut() else { unreachable!() };
+    chain
+}
+
+/// The steps whose values at each point an instruction reads from memory.
+fn operands(job: &Job, levels: &[Level], instruction: &Instruction) -> Vec<usize> {
+    let varies = |step: &usize| levels[*step] == Level::Point;
     match instruction {
         Instruction::Compute { step, .. } => {
-            match (steps.arithmetic[step], job.program().steps()[step]) {
-                (Some(arithmetic), _) => arithmetic.operands.into_iter().filter(varies).collect(),
-                (_, Step::Gather(..)) => inputs(step).filter(varies).collect(),
-                _ => inputs(step).collect(),
-            }
+            let step = job.program().steps()[*step];
+            let inputs = step.inputs().map(|input| input.index());
+            inputs.filter(|input| varies(input) || !matches!(step, Step::Gather(..))).collect()
         }
         Instruction::Spread { .. } => Vec::new(),
-        Instruction::Fold { step } => inputs(step).collect(),
-        Instruction::Store { write } => vec![job.program().results()[write].index()],
+        Instruction::Chain(chain) => {
+            chain.links.iter().filter_map(|link| link.operand()).filter(varies).collect()
+        }
     }
 }
 
-pub(super) fn is_row_write(job: &Job, write: usize) -> bool {
-    job.kind() == Kind::Rows && job.is_per_row(&job.writes()[write])
-}
-
-fn passes(job: &Job, how: &Steps, holds: bool) -> Vec<Pass> {
-    let levels = &how.levels;
-    let (steps, stages) = (job.program().steps(), job.program().stages());
-    let last = stages.iter().copied().max().unwrap_or(0);
-    let is_reduction = |step: usize| matches!(steps[step], Step::Reduce(..));
-    let mut is_there = vec![false; steps.len()];
-    let pass = |stage: usize| {
-        let folds =
-            (0..steps.len()).filter(|&step| is_reduction(step) && stages[step] == stage + 1);
-        let writes = (0..job.writes().len()).filter(|&write| {
-            !is_row_write(job, write) && stages[job.program().results()[write].index()] == stage
-        });
-        let ends = folds.map(|step| Instruction::Fold { step });
-        let ends: Vec<_> = ends.chain(writes.map(|write| Instruction::Store { write })).collect();
-        if !holds {
-            is_there.fill(false);
-        }
-        let mut open: Vec<usize> = ends.iter().flat_map(|&end| operands(job, how, end)).collect();
-        let mut made = Vec::new();
-        while let Some(step) = open.pop() {
-            if !std::mem::replace(&mut is_there[step], true) {
-                let instruction = match levels[step] {
-                    Level::Point => Instruction::Compute { step, register: 0 },
-                    _ => Instruction::Spread { step, register: 0 },
-                };
-                open.extend(operands(job, how, instruction));
-                made.push((step, instruction));
-            }
-        }
-        made.sort_by_key(|&(step, _)| step);
-        let is_ready = |&step: &usize| levels[step] == Level::Row && stages[step] == stage;
-        Pass {
-            row_steps: (0..steps.len())
-                .filter(|&step| !is_reduction(step))
-                .filter(is_ready)
-                .collect(),
-            instructions: made
-                .into_iter()
-                .map(|(_, instruction)| instruction)
-                .chain(ends)
-                .collect(),
-        }
-    };
-    (0..=last).map(pass).collect()
-}
-
-/// Gives each value a register that none of its operands has, and counts the registers.
-fn allocate(job: &Job, how: &Steps, passes: &mut [Pass]) -> usize {
-    let levels = &how.levels;
-    let mut all: Vec<_> = passes.iter_mut().flat_map(|pass| &mut pass.instructions).collect();
-    let (mut last_readers, mut homes) = (vec![usize::MAX; levels.len()], vec![0; levels.len()]);
+/// Gives each value that outlives its instruction a register that none of the instruction's
+/// operands has, and counts the registers. A chain keeps only the values that are read again.
+fn allocate(job: &Job, levels: &[Level], passes: &mut [Pass]) -> usize {
+    let all: Vec<_> = passes.iter_mut().flat_map(|pass| &mut pass.instructions).collect();
+    let (mut last_readers, mut homes) = (vec![None; levels.len()], vec![None; levels.len()]);
     for (index, instruction) in all.iter().enumerate() {
-        operands(job, how, **instruction).into_iter().for_each(|step| last_readers[step] = index);
+        for step in operands(job, levels, instruction) {
+            last_readers[step] = Some(index);
+        }
     }
     let (mut registers, mut free) = (0, Vec::new());
-    for (index, instruction) in all.iter_mut().enumerate() {
-        if let Instruction::Compute { step, register } | Instruction::Spread { step, register } =
-            instruction
-        {
-            *register = free.pop().unwrap_or(registers);
-            registers = registers.max(*register + 1);
-            homes[*step] = *register;
-        }
-        for step in operands(job, how, **instruction) {
-            if last_readers[step] == index {
-                last_readers[step] = usize::MAX;
-                free.push(homes[step]);
+    for (index, instruction) in all.into_iter().enumerate() {
+        let mut take = || {
+            let register = free.pop().unwrap_or(registers);
+            registers = registers.max(register + 1);
+            register
+        };
+        let mut borrowed = Vec::new();
+        match instruction {
+            Instruction::Compute { step, register } | Instruction::Spread { step, register } => {
+                *register = *homes[*step].insert(take());
             }
+            Instruction::Chain(chain) => chain.links.retain_mut(|link| {
+                match link {
+                    Link::Keep { step, .. } if last_readers[*step] < Some(index) => return false,
+                    Link::Keep { step, register } if last_readers[*step] > Some(index) => {
+                        homes[*step] = Some(take());
+                        *register = homes[*step];
+                    }
+                    Link::Fold { register, .. } | Link::Write { register, .. } => {
+                        *register = take();
+                        borrowed.push(*register);
+                    }
+                    _ => {}
+                }
+                true
+            }),
         }
+        free.extend(borrowed);
+        let ended = operands(job, levels, instruction).into_iter();
+        let ended = ended.filter(|&step| last_readers[step] == Some(index));
+        free.extend(ended.filter_map(|step| homes[step].take()));
     }
     registers
 }
 
-fn list(job: &Job, how: &Steps, passes: &[Pass]) -> String {
-    let levels = &how.levels;
-    let program = job.program();
-    let value = |index: usize| {
-        let step = program.steps()[index];
-        let inputs: Vec<_> = step.inputs().map(|input| format!("v{}", input.index())).collect();
-        let function = program.function(step).unwrap_or_else(|| match step {
-            Step::Read(read, _) | Step::Gather(read, _) => match job.reads()[read].tensor() {
-                Some(input) => format!("read{read}_{}", job.input_types()[input]),
-                None => format!("position{read}"),
-            },
-            Step::Parameter(parameter, _) => format!("parameter{parameter}"),
-            Step::Constant(constant) => format!("constant_{:#x}", constant.to_bits()),
-            Step::Reduce(reduction, _) => format!("row_{reduction:?}").to_lowercase(),
-            _ => "product".into(),
-        });
-        format!("v{index} = {function}({})", inputs.join(", "))
-    };
-    let store = |write: usize| {
-        let dtype =
-            job.writes()[write].tensor().map(|output| job.output_types()[output].to_string());
-        format!("write{write}_{}(v{})", dtype.unwrap_or_default(), program.results()[write].index())
-    };
-    let uniform = (0..levels.len()).filter(|&step| levels[step] == Level::Uniform);
-    let mut lines: Vec<_> = uniform.map(|step| ("once", value(step))).collect();
-    for pass in passes {
-        lines.extend(pass.row_steps.iter().map(|&step| ("row", value(step))));
-        for &instruction in &pass.instructions {
-            match instruction {
-                Instruction::Compute { step, .. } | Instruction::Fold { step } => {
-                    let inner = how.arithmetic[step].and_then(|arithmetic| arithmetic.inner);
-                    let both: Vec<_> = inner.into_iter().chain([step]).map(value).collect();
-                    lines.push(("point", both.join("; ")));
-                }
-                Instruction::Store { write } => lines.push(("point", store(write))),
-                Instruction::Spread { .. } => {}
-            }
-        }
+/// Gives each chain its index and its part of the time, and counts them.
+fn number_chains(passes: &mut [Pass]) -> usize {
+    let instructions = passes.iter_mut().flat_map(|pass| &mut pass.instructions);
+    let chains = instructions.filter_map(|instruction| match instruction {
+        Instruction::Chain(chain) => Some(chain),
+        _ => None,
+    });
+    let mut chains: Vec<_> = chains.collect();
+    let cost = |chain: &Chain| chain.links.iter().map(|link| link.cost()).sum::<f32>();
+    let (total, mut spent) = (chains.iter().map(|chain| cost(chain)).sum::<f32>(), 0.0);
+    for (index, chain) in chains.iter_mut().enumerate() {
+        let start = spent / total;
+        spent += cost(chain);
+        (chain.index, chain.time) = (index, start..spent / total);
     }
-    let row_writes = (0..job.writes().len()).filter(|&write| is_row_write(job, write));
-    lines.extend(row_writes.map(|write| ("row", store(write))));
-    lines.into_iter().fold(String::new(), |mut text, (level, line)| {
-        _ = writeln!(text, "{level:<6}{line}");
-        text
-    })
+    chains.len()
 }

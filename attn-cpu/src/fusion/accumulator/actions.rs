@@ -1,0 +1,252 @@
+//! What each [`Code`] does to a strip.
+
+use attn_api::ir::Type;
+
+use super::threading::{Handler, Threaded};
+use super::{Code, LENGTHS, Operand, Operation};
+use crate::fusion::functions::{decay, exp, gelu, gelu_tanh, larger, silu, unary};
+use crate::fusion::strip::Strip;
+use crate::interpret::operations::truth;
+use crate::simd::{CACHE_LINE, Simd, lanes_mut};
+
+/// An operation, at a strip's first point.
+#[derive(Clone, Copy)]
+pub(super) struct Here {
+    pub(super) operation: *const Operation,
+    pub(super) row: usize,
+    pub(super) column: usize,
+    /// The strip's points, which only a single vector may lack some of.
+    pub(super) len: usize,
+}
+
+impl Here {
+    #[inline(always)]
+    fn len<S: Simd, const N: usize>(self) -> usize {
+        if N == 1 { self.len } else { Strip::<S, N>::POINTS }
+    }
+
+    /// The strip's place in the operand, whose `step` is known.
+    ///
+    /// # Safety
+    ///
+    /// The operation must be alive.
+    #[inline(always)]
+    unsafe fn place(self, step: usize) -> *mut u32 {
+        // SAFETY: the caller's promise.
+        let Operand { first, pitch, .. } = unsafe { (*self.operation).operand };
+        first.wrapping_add(self.row.wrapping_mul(pitch)).wrapping_add(self.column * step).cast()
+    }
+
+    /// # Safety
+    ///
+    /// The operand must have a word for each point.
+    #[inline(always)]
+    pub(super) unsafe fn rows<S: Simd, const N: usize>(self, simd: S) -> Strip<S, N> {
+        // SAFETY: the caller's promise.
+        unsafe { Strip::load(simd, self.place(ROWS), self.len::<S, N>()) }
+    }
+
+    /// # Safety
+    ///
+    /// The operand must be of this `SORT`.
+    #[inline(always)]
+    unsafe fn operand<S: Simd, const N: usize, const SORT: usize>(self, simd: S) -> Strip<S, N> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match SORT {
+                NUMBER => Strip::splat(simd, f32::from_bits(*self.place(0))),
+                step => Strip::load(simd, self.place(step), self.len::<S, N>()),
+            }
+        }
+    }
+}
+
+// The sorts of operand. The first two are their steps.
+const STRIP: usize = 0;
+const ROWS: usize = size_of::<u32>();
+const NUMBER: usize = usize::MAX;
+
+pub(super) trait Action {
+    /// How far on the next operation is, or 0 at the end.
+    const OPERATIONS: usize;
+
+    /// # Safety
+    ///
+    /// The operand must have the words that the action reads or writes here.
+    unsafe fn apply<S: Simd, const N: usize>(x: Strip<S, N>, here: Here) -> Strip<S, N>;
+}
+
+/// Declares actions that take this many operations. Their bodies see the strip, the place, and
+/// `S`, `N` and a number `K` that tells apart an action's variants.
+macro_rules! actions {
+    ($operations:literal, |$x:ident, $here:ident| $($name:ident => $body:expr,)*) => {$(
+        struct $name<const K: usize = 0>;
+
+        impl<const K: usize> Action for $name<K> {
+            const OPERATIONS: usize = $operations;
+
+            #[inline(always)]
+            #[allow(unused_unsafe, unused_variables)]
+            unsafe fn apply<S: Simd, const N: usize>($x: Strip<S, N>, $here: Here) -> Strip<S, N> {
+                // SAFETY: each body touches only its own operand's words at this strip.
+                unsafe { $body }
+            }
+        }
+    )*};
+}
+
+actions! { 1, |x, here|
+    Load => here.operand::<S, N, K>(x.simd),
+    Add => x + here.operand::<S, N, K>(x.simd),
+    Sub => x - here.operand::<S, N, K>(x.simd),
+    SubFrom => here.operand::<S, N, K>(x.simd) - x,
+    Mul => x * here.operand::<S, N, K>(x.simd),
+    Div => match (K == NUMBER).then(|| f32::from_bits(*here.place(0)).recip()) {
+        Some(reciprocal) if reciprocal.is_normal() => x * x.number(reciprocal),
+        _ => x / here.operand::<S, N, K>(x.simd),
+    },
+    DivInto => here.operand::<S, N, K>(x.simd) / x,
+    Min => x.zip(here.operand::<S, N, K>(x.simd), |a, b| if a < b || a.is_nan() { a } else { b }),
+    Max => x.zip(here.operand::<S, N, K>(x.simd), larger),
+    Square => x * x,
+    Abs => x.map(f32::abs),
+    Relu => x.at_least(0.0),
+    Exp => exp(x),
+    Decay => decay(x),
+    Silu => silu(x),
+    GeluTanh => gelu_tanh(x),
+    Gelu => gelu(x),
+    Call => {
+        let (Code::Call(op), mut result) = ((*here.operation).code, x) else { unreachable!() };
+        unary(x.simd, op, Type::F32, x.words(), result.words_mut());
+        result
+    },
+    Store => {
+        x.store(here.place(K), here.len::<S, N>());
+        x
+    },
+    Stream => {
+        x.stream::<K>(here.place(ROWS), here.len::<S, N>());
+        x
+    },
+    FoldSum => {
+        let so_far = Strip::<S, 1>::load(x.simd, here.place(0), S::LANES);
+        (so_far + sum(padded(x, here.len, 0.0))).store(here.place(0), S::LANES);
+        x
+    },
+    FoldMax => {
+        let so_far = Strip::<S, 1>::load(x.simd, here.place(0), S::LANES);
+        let peak = peak(padded(x, here.len, f32::NEG_INFINITY));
+        peak.zip(so_far, larger).store(here.place(0), S::LANES);
+        x
+    },
+    Prefetch => {
+        let first = here.place(K).cast::<u8>();
+        for line in 0..(K * Strip::<S, N>::POINTS).div_ceil(CACHE_LINE) {
+            x.simd.prefetch(first.wrapping_add(line * CACHE_LINE));
+        }
+        x
+    },
+}
+
+actions! { 2, |x, here|
+    Pairs => {
+        let other = Here { operation: here.operation.add(1), ..here };
+        let evens = other.place((*other.operation).operand.step);
+        let (evens, to) = (Strip::<S, N>::load(x.simd, evens, here.len::<S, N>()), here.place(2 * ROWS));
+        for n in 0..N {
+            let vectors = x.simd.interleave(evens.vectors[n], x.vectors[n]);
+            let (pairs, to) = (Strip { simd: x.simd, vectors }, to.add(2 * n * S::LANES));
+            let len = 2 * here.len::<S, N>().min(S::LANES);
+            if K == 0 { pairs.store(to, len) } else { pairs.stream::<K>(to, len) }
+        }
+        x
+    },
+}
+
+actions! { 0, |x, here|
+    End => x,
+}
+
+pub(super) fn handlers<S: Threaded>(code: Code, operand: &Operand) -> [Handler; 3] {
+    fn of<S: Threaded, A: Action>() -> [Handler; 3] {
+        [S::handler::<A, { LENGTHS[0] }>(), S::handler::<A, { LENGTHS[1] }>(), S::handler::<A, 1>()]
+    }
+    macro_rules! by_sort {
+        ($action:ident) => {
+            match operand.step {
+                _ if operand.is_number => of::<S, $action<NUMBER>>(),
+                STRIP => of::<S, $action<STRIP>>(),
+                _ => of::<S, $action<ROWS>>(),
+            }
+        };
+    }
+    match code {
+        Code::Load => by_sort!(Load),
+        Code::Add => by_sort!(Add),
+        Code::Sub => by_sort!(Sub),
+        Code::SubFrom => by_sort!(SubFrom),
+        Code::Mul => by_sort!(Mul),
+        Code::Div => by_sort!(Div),
+        Code::DivInto => by_sort!(DivInto),
+        Code::Min => by_sort!(Min),
+        Code::Max => by_sort!(Max),
+        Code::Square => of::<S, Square>(),
+        Code::Abs => of::<S, Abs>(),
+        Code::Relu => of::<S, Relu>(),
+        Code::Exp => of::<S, Exp>(),
+        Code::Decay => of::<S, Decay>(),
+        Code::Silu => of::<S, Silu>(),
+        Code::GeluTanh => of::<S, GeluTanh>(),
+        Code::Gelu => of::<S, Gelu>(),
+        Code::Call(_) => of::<S, Call>(),
+        Code::Store if operand.step == STRIP => of::<S, Store<STRIP>>(),
+        Code::Store => of::<S, Store<ROWS>>(),
+        Code::Stream => of::<S, Stream<32>>(),
+        Code::StreamNarrow => of::<S, Stream<16>>(),
+        Code::StorePairs => of::<S, Pairs>(),
+        Code::StreamPairs => of::<S, Pairs<16>>(),
+        Code::FoldSum => of::<S, FoldSum>(),
+        Code::FoldMax => of::<S, FoldMax>(),
+        Code::Prefetch => match operand.step {
+            1 => of::<S, Prefetch<1>>(),
+            2 => of::<S, Prefetch<2>>(),
+            3 => of::<S, Prefetch<3>>(),
+            _ => of::<S, Prefetch<4>>(),
+        },
+        Code::End => of::<S, End>(),
+    }
+}
+
+#[inline(always)]
+fn padded<S: Simd, const N: usize>(mut x: Strip<S, N>, len: usize, identity: f32) -> Strip<S, N> {
+    if N == 1 {
+        for (lane, value) in lanes_mut(&mut x.vectors[0]).iter_mut().enumerate() {
+            *value = if lane < len { *value } else { identity };
+        }
+    }
+    x
+}
+
+#[inline(always)]
+fn sum<S: Simd, const N: usize>(mut x: Strip<S, N>) -> Strip<S, 1> {
+    for n in 2..N {
+        x.vectors[n % 2] = x.simd.add(x.vectors[n % 2], x.vectors[n]);
+    }
+    if N == 1 { x.part(0) } else { x.part(0) + x.part(1) }
+}
+
+/// One comparison finds a NaN in either of two vectors.
+#[inline(always)]
+fn peak<S: Simd, const N: usize>(x: Strip<S, N>) -> Strip<S, 1> {
+    let either = |a: f32, b: f32| f32::from_bits(a.to_bits() | b.to_bits());
+    let unordered = |a: f32, b: f32| f32::from_bits(truth(a.is_nan() | b.is_nan()));
+    let (mut peak, mut nans) = (x.part::<1>(0), Strip::splat(x.simd, 0.0));
+    for pair in 0..N / 2 {
+        let (a, b) = (x.part::<1>(2 * pair), x.part::<1>(2 * pair + 1));
+        let both = x.simd.max(a.vectors[0], b.vectors[0]);
+        peak.vectors[0] = if pair == 0 { both } else { x.simd.max(peak.vectors[0], both) };
+        nans = nans.zip(a.zip(b, unordered), either);
+    }
+    peak.zip(nans, either)
+}

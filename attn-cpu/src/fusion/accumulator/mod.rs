@@ -1,0 +1,175 @@
+//! The inner loop: a machine whose one accumulator is a strip in the processor's registers.
+//!
+//! A strip is read, taken through a whole chain of operations and written before the next is
+//! begun, so the arithmetic runs while memory is busy, and a strip's vectors share one jump.
+
+mod actions;
+mod threading;
+
+use attn_api::ir::UnaryOp;
+
+use crate::simd::MAX_LANES;
+use threading::Handler;
+pub(super) use threading::Threaded;
+
+/// The vectors that a call can pass in registers.
+const VECTORS: usize = 8;
+/// The vectors in a strip. A row takes the longest ones that fit.
+const LENGTHS: [usize; 3] = [VECTORS, VECTORS / 2, 1];
+/// The points of the longest strip on any instruction set.
+pub(super) const MAX_STRIP: usize = VECTORS * MAX_LANES;
+
+/// What an operation does to the accumulator.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Code {
+    Load,
+    Add,
+    Sub,
+    /// The operand less the accumulator.
+    SubFrom,
+    Mul,
+    Div,
+    /// The operand over the accumulator.
+    DivInto,
+    Min,
+    Max,
+    Square,
+    Abs,
+    Relu,
+    Exp,
+    /// The exponential of a number that is not above 0.
+    Decay,
+    Silu,
+    GeluTanh,
+    Gelu,
+    /// Any other function of a float, through memory.
+    Call(UnaryOp),
+    Store,
+    /// Round the cache, to rows that start on multiples of 32 bytes.
+    Stream,
+    /// The same, on multiples of 16 bytes.
+    StreamNarrow,
+    /// The accumulator has the odd elements, and the next operation's operand the even ones.
+    StorePairs,
+    /// The same, round the cache and on multiples of 16 bytes.
+    StreamPairs,
+    /// Into the row's one vector.
+    FoldSum,
+    FoldMax,
+    /// Asks for the operand's step of bytes, from 1 to 4, for each point.
+    Prefetch,
+    End,
+}
+
+/// Where a value is over a tile. Distances are in bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Operand {
+    first: *mut u8,
+    /// From row to row.
+    pitch: usize,
+    /// From point to point. With 0, all of a row's strips have one place.
+    step: usize,
+    /// Whether that place has one word for all the points.
+    is_number: bool,
+}
+
+impl Operand {
+    pub(super) const NONE: Self = Self::words(std::ptr::null(), 0, 0);
+
+    /// The distances are in words.
+    pub(super) const fn words(first: *const u32, pitch: usize, step: usize) -> Self {
+        let (first, size) = (first.cast_mut().cast(), size_of::<u32>());
+        Self { first, pitch: pitch.wrapping_mul(size), step: step * size, is_number: false }
+    }
+
+    /// One word for each row.
+    pub(super) fn numbers(first: *const u32, pitch: usize) -> Self {
+        Self { is_number: true, ..Self::words(first, pitch, 0) }
+    }
+
+    /// `step` bytes for each point of a tile with these columns.
+    pub(super) fn bytes(first: *const u8, step: usize, columns: usize) -> Self {
+        Self { first: first.cast_mut(), pitch: step * columns, step, is_number: false }
+    }
+
+    /// Whether it has a word at each point, as a chain's first operand must.
+    pub(super) fn is_rows(&self) -> bool {
+        self.step == size_of::<u32>()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Operation {
+    /// For each of the [`LENGTHS`].
+    handlers: [Handler; 3],
+    operand: Operand,
+    code: Code,
+}
+
+/// A chain's operations. They are given again for each tile, and mostly only their operands move.
+pub(super) struct Operations<S> {
+    simd: S,
+    list: Vec<Operation>,
+    len: usize,
+}
+
+impl<S: Threaded> Operations<S> {
+    pub(super) fn new(simd: S) -> Self {
+        Self { simd, list: Vec::new(), len: 0 }
+    }
+
+    pub(super) fn rewind(&mut self) {
+        self.len = 0;
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, code: Code, operand: Operand) {
+        let Operand { first, pitch, step, is_number } = operand;
+        match self.list.get_mut(self.len) {
+            Some(Operation { code: known, operand: own, .. })
+                if (*known, own.step, own.is_number) == (code, step, is_number) =>
+            {
+                (own.first, own.pitch) = (first, pitch);
+            }
+            _ => self.replace(code, Operand { first, pitch, step, is_number }),
+        }
+        self.len += 1;
+    }
+
+    #[cold]
+    fn replace(&mut self, code: Code, operand: Operand) {
+        self.list.truncate(self.len);
+        self.list.push(Operation {
+            handlers: actions::handlers::<S>(code, &operand),
+            operand,
+            code,
+        });
+    }
+
+    /// Takes each point of a tile through the operations.
+    ///
+    /// # Safety
+    ///
+    /// The first loads [rows](Operand::is_rows), and the last is [`Code::End`]. Each operand has
+    /// the words that its code reads or writes, at every point.
+    pub(super) unsafe fn run(&self, rows: usize, columns: usize) {
+        let is_flat =
+            |Operation { operand, .. }: &Operation| operand.pitch == operand.step * columns;
+        let is_one_row = rows > 1 && self.list[..self.len].iter().all(is_flat);
+        let [rows, columns] = if is_one_row { [1, rows * columns] } else { [rows, columns] };
+        let [long, short] = [0, 1].map(|length| columns - columns % (LENGTHS[length] * S::LANES));
+        let (simd, first) = (self.simd, self.list.as_ptr());
+        // SAFETY: the caller's promise. Only single vectors meet the end of a row.
+        unsafe {
+            if long > 0 {
+                simd.walk::<{ LENGTHS[0] }>(first, rows, 0..long);
+            }
+            if short > long {
+                simd.walk::<{ LENGTHS[1] }>(first, rows, long..short);
+            }
+            if columns > short {
+                simd.walk::<1>(first, rows, short..columns);
+            }
+        }
+    }
+}

@@ -1,0 +1,351 @@
+//! Runs a program over one tile of points at a time.
+
+mod chains;
+mod reads;
+mod route;
+
+use std::marker::PhantomData;
+use std::slice;
+
+use attn_api::DType;
+use attn_api::backend::fusion::{Job, Kind, Level, Step};
+use attn_api::ir::{NodeId, Scalar};
+
+use super::accumulator::{MAX_STRIP, Operations, Threaded};
+use super::functions::{activate, unary};
+use super::memory::{self, Place, Tensors, locate};
+use super::order::is_row_write;
+use super::schedule::{Instruction, Schedule};
+use crate::interpret::operations::{self, truth};
+use crate::simd::vectorized;
+use route::Route;
+
+/// Points in a tile: enough to hide the cost of interpreting, and few enough for the cache.
+pub(super) const TILE_POINTS: usize = 4096;
+/// Points in a register. A row up to this long is read only once.
+const MAX_POINTS: usize = 8192;
+pub(super) const MAX_ROWS: usize = 64;
+/// Not a multiple of the page size, or all registers would compete for the same cache sets.
+const REGISTER_WORDS: usize = MAX_POINTS + 272;
+/// Each step has a value for each row, and room for one strip.
+const STEP_WORDS: usize = MAX_ROWS + MAX_STRIP;
+/// A last axis this long is worth a piece of its own.
+const LONG_RUN: usize = 512;
+
+/// A machine's memory: the registers, one more for staging, and each step's own words.
+pub(super) fn words(schedule: &Schedule) -> usize {
+    (schedule.registers + 1) * REGISTER_WORDS + schedule.levels.len() * STEP_WORDS
+}
+
+/// The length of the runs that no piece of a row crosses, if the job's rows go piece by piece.
+/// Along GroupNorm's runs, its weights are then single numbers.
+pub(super) fn run_of_pieces(job: &Job) -> Option<usize> {
+    let (columns, last) = (job.columns(), job.shape()[job.shape().len() - 1]);
+    match job.kind() {
+        Kind::Rows if last < columns && last >= LONG_RUN => Some(last),
+        Kind::Rows if columns > MAX_POINTS => Some(columns),
+        _ => None,
+    }
+}
+
+/// Where a step's values at a tile's points begin, and the distance from row to row.
+#[derive(Clone, Copy)]
+enum Values {
+    /// In a register, or in place in an input.
+    Rows(*const u32, usize),
+    /// One for each row.
+    Numbers(*const u32, usize),
+    /// Only those of the strip that a chain is at.
+    Strip(*const u32),
+}
+
+/// Rows that are neighbours along the last axis before the columns, and a range of their columns.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tile {
+    pub(super) row: usize,
+    pub(super) rows: usize,
+    pub(super) column: usize,
+    pub(super) columns: usize,
+}
+
+/// One thread's state for one run of a job.
+pub(super) struct Machine<'a, S: Threaded> {
+    simd: S,
+    job: &'a Job,
+    schedule: &'a Schedule,
+    /// Whether writes go round the cache.
+    streams: bool,
+    /// Laid out as [`words`] says.
+    words: *mut u32,
+    borrow: PhantomData<&'a mut [u32]>,
+    points: Vec<Values>,
+    reads: Vec<Route<'a>>,
+    writes: Vec<Route<'a>>,
+    /// The writes that have one element for a row.
+    row_writes: Vec<usize>,
+    /// The axes before the columns, and the points in a row.
+    row_shape: &'a [usize],
+    columns: usize,
+    tile: Tile,
+    /// The tile's products, and the distance between their rows.
+    product: Option<(*const f32, usize)>,
+    /// The reductions of a long row, so far.
+    partials: Vec<f64>,
+    run_of_pieces: Option<usize>,
+    /// For each chain.
+    operations: Vec<Operations<S>>,
+    /// For each input of the next tile, where prefetching has got to, and its bytes for a point.
+    ahead: Vec<(*const u8, u8)>,
+}
+
+impl<'a, S: Threaded> Machine<'a, S> {
+    pub(super) fn new(
+        simd: S,
+        job: &'a Job,
+        schedule: &'a Schedule,
+        tensors: &'a Tensors,
+        memory: &'a mut [u32],
+    ) -> Self {
+        let steps = schedule.levels.len();
+        let machine = Self {
+            simd,
+            job,
+            schedule,
+            streams: tensors.streams,
+            words: memory[..words(schedule)].as_mut_ptr(),
+            borrow: PhantomData,
+            points: vec![Values::Strip(std::ptr::null()); steps],
+            reads: job
+                .reads()
+                .iter()
+                .map(|read| Route::new(job, read, tensors.input(read)))
+                .collect(),
+            writes: job
+                .writes()
+                .iter()
+                .map(|write| Route::new(job, write, Some(tensors.output(write))))
+                .collect(),
+            row_writes: (0..job.writes().len()).filter(|&write| is_row_write(job, write)).collect(),
+            row_shape: &job.shape()[..job.shape().len() - job.column_axes()],
+            columns: job.columns(),
+            tile: Tile::default(),
+            product: None,
+            partials: vec![0.0; steps],
+            run_of_pieces: run_of_pieces(job),
+            operations: (0..schedule.chains).map(|_| Operations::new(simd)).collect(),
+            ahead: Vec::new(),
+        };
+        for step in (0..steps).filter(|&step| schedule.levels[step] == Level::Uniform) {
+            // SAFETY: a uniform step reads no tensor, and its inputs came earlier in this loop.
+            unsafe { machine.compute_by_row(step, MAX_ROWS) };
+        }
+        machine
+    }
+
+    /// # Safety
+    ///
+    /// The tile must lie inside the job, and no other thread may be given its points. It has at
+    /// most [`MAX_ROWS`] rows and [`MAX_POINTS`] points, or with [`run_of_pieces`] it is one whole
+    /// row. A product's tile comes with its values.
+    pub(super) unsafe fn run(&mut self, tile: Tile, product: Option<(*const f32, usize)>) {
+        let (job, schedule) = (self.job, self.schedule);
+        (self.tile, self.product) = (tile, product);
+        for route in self.reads.iter_mut().chain(&mut self.writes) {
+            route.start =
+                locate(route.access.offset(), tile.row, self.row_shape, route.row_strides);
+        }
+        let (passes, run, piece) = match self.run_of_pieces {
+            Some(run) => (&schedule.streamed, run, TILE_POINTS),
+            None => (&schedule.held, tile.columns, tile.columns),
+        };
+        if product.is_none() {
+            self.look_ahead();
+        }
+        // SAFETY: the schedule computes each value before its readers, into a register that none of
+        // its operands has, and each piece fits a register.
+        unsafe {
+            for pass in passes {
+                pass.row_steps.iter().for_each(|&step| self.compute_by_row(step, tile.rows));
+                let (mut done, mut end) = (0, 0);
+                while done < tile.columns {
+                    self.tile.column = tile.column + done;
+                    end += if done == end { run } else { 0 };
+                    self.tile.columns = piece.min(end - done);
+                    self.execute(&pass.instructions);
+                    done += self.tile.columns;
+                }
+            }
+            for &write in &self.row_writes {
+                let values = self.by_row(job.program().results()[write].index(), tile.rows);
+                let route = &self.writes[write];
+                let (to, stride) = (route.written(route.start), route.strides[0]);
+                memory::store(
+                    self.simd,
+                    to,
+                    [0, stride],
+                    tile.rows,
+                    (values, self.staging()),
+                    false,
+                );
+            }
+        }
+    }
+
+    fn register(&self, register: usize) -> *mut u32 {
+        self.words.wrapping_add(register * REGISTER_WORDS)
+    }
+
+    /// # Safety
+    ///
+    /// No other borrow of the staging register may be alive.
+    unsafe fn staging(&self) -> &'a mut [u32] {
+        // SAFETY: it follows the other registers.
+        unsafe { slice::from_raw_parts_mut(self.register(self.schedule.registers), MAX_POINTS) }
+    }
+
+    /// # Safety
+    ///
+    /// No other borrow of the step's values may be alive while they are written.
+    unsafe fn by_row_mut(&self, step: usize, rows: usize) -> &'a mut [u32] {
+        // SAFETY: each step has `MAX_ROWS` words after the registers, and a tile has no more rows.
+        unsafe { slice::from_raw_parts_mut(self.row_values(step), rows) }
+    }
+
+    fn by_row(&self, step: usize, rows: usize) -> &'a [u32] {
+        // SAFETY: as above. A step's values are written before its readers run.
+        unsafe { slice::from_raw_parts(self.row_values(step), rows) }
+    }
+
+    fn row_values(&self, step: usize) -> *mut u32 {
+        self.register(self.schedule.registers + 1).wrapping_add(step * STEP_WORDS)
+    }
+
+    /// # Safety
+    ///
+    /// The step must have been computed or spread for this tile, and still hold its register.
+    unsafe fn at_points(&self, step: NodeId) -> &'a [u32] {
+        let Values::Rows(first, _) = self.points[step.index()] else {
+            unreachable!("only chains read other values")
+        };
+        // SAFETY: its pointer is then to one word for each point.
+        unsafe { slice::from_raw_parts(first, self.tile.rows * self.tile.columns) }
+    }
+
+    /// # Safety
+    ///
+    /// The step's inputs must have their values for these rows, which are the tile's if it reads.
+    unsafe fn compute_by_row(&self, index: usize, rows: usize) {
+        let word = |value: Scalar| {
+            if let Scalar::Bool(value) = value { truth(value) } else { value.to_bits() }
+        };
+        // SAFETY: no step is its own input, and the job's accesses were checked against its tensors.
+        unsafe {
+            let out = self.by_row_mut(index, rows);
+            match self.job.program().steps()[index] {
+                Step::Constant(value) => out.fill(word(value)),
+                Step::Parameter(parameter, _) => out.fill(word(self.job.parameters()[parameter])),
+                Step::Read(read, _) => {
+                    let read = &self.reads[read];
+                    self.fetch(read, read.start, [0, read.strides[0]], rows, out);
+                }
+                Step::Gather(table, ids) => {
+                    let table = &self.reads[table];
+                    for (row, &id) in self.by_row(ids.index(), rows).iter().enumerate() {
+                        let start = table.start + Self::looked_up(table, row, id);
+                        self.fetch(table, start, [0; 2], 1, &mut out[row..=row]);
+                    }
+                }
+                step => self.apply(step, &|input| self.by_row(input.index(), rows), out),
+            }
+        }
+    }
+
+    /// A step that only computes.
+    fn apply(&self, step: Step, input: &dyn Fn(NodeId) -> &'a [u32], out: &mut [u32]) {
+        let (simd, types) = (self.simd, self.job.program().types());
+        match step {
+            Step::Unary(op, a) => unary(simd, op, types[a.index()], input(a), out),
+            Step::Activate(activation, a) => activate(simd, activation, input(a), out),
+            Step::Binary(op, a, b) => {
+                vectorized!(
+                    simd,
+                    operations::binary(op, types[a.index()], input(a), input(b), out)
+                );
+            }
+            Step::Select(a, b, c) => {
+                vectorized!(simd, operations::select(input(a), input(b), input(c), out));
+            }
+            Step::Round(dtype, a) => {
+                // SAFETY: nothing else is staged during a step.
+                let staging = unsafe { self.staging() };
+                vectorized!(simd, memory::round(simd, dtype, input(a), staging, out));
+            }
+            _ => unreachable!("{step:?} does more than compute"),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The instructions must be a pass of the schedule, in its turn, and the tile fit a register.
+    unsafe fn execute(&mut self, instructions: &[Instruction]) {
+        let Tile { rows, columns, .. } = self.tile;
+        // SAFETY: the caller's promise gives each instruction its operands and its own registers.
+        unsafe {
+            for instruction in instructions {
+                match *instruction {
+                    Instruction::Compute { step, register } => {
+                        let out =
+                            slice::from_raw_parts_mut(self.register(register), rows * columns);
+                        self.points[step] = self.compute(step, out);
+                    }
+                    Instruction::Spread { step, register } => {
+                        let out =
+                            slice::from_raw_parts_mut(self.register(register), rows * columns);
+                        self.points[step] = Values::Rows(self.register(register), columns);
+                        let rows = out.chunks_exact_mut(columns).zip(self.by_row(step, rows));
+                        vectorized!(
+                            self.simd,
+                            for (out, &value) in rows {
+                                out.fill(value);
+                            }
+                        );
+                    }
+                    Instruction::Chain(ref chain) => self.run_chain(chain),
+                }
+            }
+        }
+    }
+
+    /// The step's values at the tile's points, which are `out` unless they lie ready in memory.
+    ///
+    /// # Safety
+    ///
+    /// As for [`execute`](Self::execute).
+    #[inline(always)]
+    unsafe fn compute(&self, index: usize, out: &mut [u32]) -> Values {
+        let (columns, may_have_gaps) = (self.tile.columns, self.schedule.may_have_gaps[index]);
+        // SAFETY: the operands are there, and the job's accesses were checked against its tensors.
+        unsafe {
+            match self.job.program().steps()[index] {
+                Step::Read(read, _) => return self.read(&self.reads[read], may_have_gaps, out),
+                Step::Gather(read, ids) => self.gather(&self.reads[read], ids, out),
+                Step::Product => {
+                    let (values, pitch) = self.product.expect("a product's tile has its values");
+                    if pitch == columns || may_have_gaps {
+                        return Values::Rows(values.cast(), pitch);
+                    }
+                    let from = Place { address: values.cast_mut().cast(), dtype: DType::F32 };
+                    memory::load(self.simd, from, [pitch, 1], columns, out);
+                }
+                step => self.apply(step, &|input| self.at_points(input), out),
+            }
+        }
+        Values::Rows(out.as_ptr(), columns)
+    }
+}
+
+impl<S: Threaded> Drop for Machine<'_, S> {
+    fn drop(&mut self) {
+        memory::fence();
+    }
+}

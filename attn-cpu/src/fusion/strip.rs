@@ -1,0 +1,191 @@
+//! A few vectors of neighbouring points, with arithmetic on all of them at once.
+
+use std::ops::{Add, Div, Mul, Sub};
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use crate::simd::{Simd, lanes, lanes_mut};
+
+/// `N` vectors that are meant to stay in the processor's registers.
+#[derive(Clone, Copy)]
+pub(super) struct Strip<S: Simd, const N: usize> {
+    pub(super) simd: S,
+    pub(super) vectors: [S::Vector; N],
+}
+
+/// The strip whose vector `$index` is `$vector`. A closure could be compiled apart, without the
+/// vector instructions.
+macro_rules! each {
+    ($like:expr, $index:ident => $vector:expr) => {{
+        let mut strip = $like;
+        for $index in 0..strip.vectors.len() {
+            strip.vectors[$index] = $vector;
+        }
+        strip
+    }};
+}
+
+impl<S: Simd, const N: usize> Strip<S, N> {
+    pub(super) const POINTS: usize = N * S::LANES;
+
+    #[inline(always)]
+    pub(super) fn splat(simd: S, value: f32) -> Self {
+        Self { simd, vectors: [simd.splat(value); N] }
+    }
+
+    #[inline(always)]
+    pub(super) fn number(self, value: f32) -> Self {
+        Self::splat(self.simd, value)
+    }
+
+    #[inline(always)]
+    pub(super) fn words(&self) -> &[u32] {
+        cast_slice(&self.vectors)
+    }
+
+    #[inline(always)]
+    pub(super) fn words_mut(&mut self) -> &mut [u32] {
+        cast_slice_mut(&mut self.vectors)
+    }
+
+    /// Points past `len` are 0.
+    ///
+    /// # Safety
+    ///
+    /// `len` is at most [`POINTS`](Self::POINTS), and that many words must be readable.
+    #[inline(always)]
+    pub(super) unsafe fn load(simd: S, from: *const u32, len: usize) -> Self {
+        let mut strip = Self::splat(simd, 0.0);
+        // SAFETY: both ways read `len` words.
+        unsafe {
+            if len == Self::POINTS {
+                return each!(strip, n => from.cast::<S::Vector>().add(n).read_unaligned());
+            }
+            strip.words_mut().as_mut_ptr().copy_from_nonoverlapping(from, len);
+        }
+        strip
+    }
+
+    /// # Safety
+    ///
+    /// `len` is at most [`POINTS`](Self::POINTS), and that many words must be writable.
+    #[inline(always)]
+    pub(super) unsafe fn store(self, to: *mut u32, len: usize) {
+        // SAFETY: both ways write `len` words.
+        unsafe {
+            if len != Self::POINTS {
+                return to.copy_from_nonoverlapping({ self }.words().as_ptr(), len);
+            }
+            for n in 0..N {
+                to.cast::<S::Vector>().add(n).write_unaligned(self.vectors[n]);
+            }
+        }
+    }
+
+    /// [`store`](Self::store), round the cache where the processor can.
+    ///
+    /// # Safety
+    ///
+    /// `to` must also be a multiple of `BYTES`, which is 16 or 32, and the thread must
+    /// [`fence`](super::memory::fence) later.
+    #[inline(always)]
+    pub(super) unsafe fn stream<const BYTES: usize>(self, to: *mut u32, len: usize) {
+        #[cfg(target_arch = "x86_64")]
+        if len == Self::POINTS {
+            use std::arch::x86_64::{
+                _mm_loadu_ps, _mm_stream_ps, _mm256_loadu_ps, _mm256_stream_ps,
+            };
+            for (n, vector) in self.vectors.iter().enumerate() {
+                let (from, to) = (lanes(vector).as_ptr(), to.wrapping_add(n * S::LANES).cast());
+                // SAFETY: these are the vector's lanes and their aligned place, and only AVX2's
+                // vectors have eight.
+                unsafe {
+                    if (BYTES, S::LANES) == (32, 8) {
+                        _mm256_stream_ps(to, _mm256_loadu_ps(from));
+                        continue;
+                    }
+                    for four in 0..S::LANES / 4 {
+                        _mm_stream_ps(to.add(4 * four), _mm_loadu_ps(from.add(4 * four)));
+                    }
+                }
+            }
+            return;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.store(to, len) }
+    }
+
+    /// For a `function` so small that the compiler finds its vector instruction.
+    #[inline(always)]
+    pub(super) fn zip(self, other: Self, function: impl Fn(f32, f32) -> f32) -> Self {
+        each!(self, n => {
+            let (mut a, b) = (self.vectors[n], other.vectors[n]);
+            for lane in 0..S::LANES {
+                lanes_mut(&mut a)[lane] = function(lanes(&a)[lane], lanes(&b)[lane]);
+            }
+            a
+        })
+    }
+
+    /// As [`zip`](Self::zip).
+    #[inline(always)]
+    pub(super) fn map(self, function: impl Fn(f32) -> f32) -> Self {
+        self.zip(self, |a, _| function(a))
+    }
+
+    /// Pinned, or the compiler would finish one vector's polynomial before it began the next, and
+    /// each step would wait for the one before.
+    #[inline(always)]
+    pub(super) fn mul_add(self, factor: Self, addend: Self) -> Self {
+        each!(self, n => {
+         self.simd.pin(self.simd.mul_add(self.vectors[n], factor.vectors[n], addend.vectors[n]))
+        })
+    }
+
+    /// A NaN stays.
+    #[inline(always)]
+    pub(super) fn at_least(self, low: f32) -> Self {
+        each!(self, n => self.simd.max(self.simd.splat(low), self.vectors[n]))
+    }
+
+    /// A NaN stays.
+    #[inline(always)]
+    pub(super) fn at_most(self, high: f32) -> Self {
+        self.map(|x| if high < x { high } else { x })
+    }
+
+    #[inline(always)]
+    pub(super) fn shift_into_exponent(self) -> Self {
+        each!(self, n => self.simd.shift_into_exponent(self.vectors[n]))
+    }
+
+    /// `K` of the vectors, from `first` on.
+    #[inline(always)]
+    pub(super) fn part<const K: usize>(self, first: usize) -> Strip<S, K> {
+        each!(Strip::splat(self.simd, 0.0), n => self.vectors[first + n])
+    }
+}
+
+macro_rules! operators {
+    ($($operator:ident $method:ident),*) => {$(
+        impl<S: Simd, const N: usize> $operator for Strip<S, N> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                each!(self, n => self.simd.$method(self.vectors[n], other.vectors[n]))
+            }
+        }
+    )*};
+}
+
+operators!(Add add, Sub sub, Mul mul);
+
+impl<S: Simd, const N: usize> Div for Strip<S, N> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn div(self, other: Self) -> Self {
+        self.zip(other, |a, b| a / b)
+    }
+}
