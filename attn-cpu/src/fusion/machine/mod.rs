@@ -21,10 +21,10 @@ use crate::simd::vectorized;
 use route::Route;
 
 /// Points in a tile: enough to hide the cost of interpreting, and few enough for the cache.
-pub(super) const TILE_POINTS: usize = 4096;
+pub(super) const TILE_POINTS: usize = 8192;
 /// Points in a register. A row up to this long is read only once.
-const MAX_POINTS: usize = 8192;
-pub(super) const MAX_ROWS: usize = 64;
+const MAX_POINTS: usize = 2 * TILE_POINTS;
+pub(super) const MAX_ROWS: usize = 128;
 /// Not a multiple of the page size, or all registers would compete for the same cache sets.
 const REGISTER_WORDS: usize = MAX_POINTS + 272;
 /// Each step has a value for each row, and room for one strip.

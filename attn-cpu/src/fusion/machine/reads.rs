@@ -11,26 +11,45 @@ use crate::fusion::memory::{self, Place};
 
 /// More of an input would leave the level-2 cache before its turn.
 const MOST_BYTES_AHEAD: usize = 256 << 10;
+/// The bytes of the smallest page.
+const PAGE: usize = 4096;
 
 impl<S: Threaded> Machine<'_, S> {
     /// Points the prefetches at the next tile, supposing that it follows in memory.
     pub(super) fn look_ahead(&mut self) {
-        let Tile { rows, columns, .. } = self.tile;
-        let (points, is_part) = (rows * columns, columns < self.columns);
         self.ahead.clear();
+        for write in self.writes.iter().filter(|_| self.streams) {
+            if let Some((next, bytes)) = self.next_tile(write) {
+                self.wake_pages(next, bytes);
+            }
+        }
         let mut seen = 0_u32;
         for read in &self.reads {
-            let (Some(input), Some(place)) = (read.access.tensor(), read.tensor) else { continue };
-            let [pitch, step] = read.strides;
-            let span =
-                if is_part { columns.saturating_mul(step) } else { rows.saturating_mul(pitch) };
-            let bytes = span.saturating_mul(place.dtype.size());
-            let is_dense = step > 0 && (1..=2 * points).contains(&span);
-            if seen >> input & 1 == 0 && is_dense && bytes <= MOST_BYTES_AHEAD {
-                let next = place.plus(read.run_from(self.tile, 0).0.wrapping_add(span));
-                self.ahead.push((next.address, bytes.div_ceil(points) as u8));
-                seen |= 1 << input;
+            let input = read.access.tensor().map_or(0, |input| 1 << input);
+            if let Some((next, bytes)) = self.next_tile(read).filter(|_| seen & input == 0) {
+                self.wake_pages(next.wrapping_add(bytes), bytes);
+                self.ahead.push((next, bytes.div_ceil(self.tile.rows * self.tile.columns) as u8));
+                seen |= input;
             }
+        }
+    }
+
+    /// Where the next tile begins in a tensor, and its bytes, if it fills at least half of them.
+    #[inline(always)]
+    fn next_tile(&self, route: &Route<'_>) -> Option<(*const u8, usize)> {
+        let (Tile { rows, columns, .. }, [pitch, step]) = (self.tile, route.strides);
+        let span = if columns < self.columns { columns.saturating_mul(step) } else { rows.saturating_mul(pitch) };
+        let next = route.tensor?.plus(route.run_from(self.tile, 0).0.wrapping_add(span));
+        let bytes = span.saturating_mul(next.dtype.size());
+        let is_dense = step > 0 && (1..=2 * rows * columns).contains(&span);
+        (is_dense && bytes <= MOST_BYTES_AHEAD).then_some((next.address, bytes))
+    }
+
+    /// Has the pages' addresses translated now and together. Each would stall a chain otherwise.
+    #[inline(always)]
+    fn wake_pages(&self, first: *const u8, bytes: usize) {
+        for page in 0..bytes.div_ceil(PAGE) {
+            self.simd.prefetch(first.wrapping_add(page * PAGE));
         }
     }
 
