@@ -11,6 +11,8 @@ mod order;
 mod product;
 mod schedule;
 mod strip;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
@@ -23,7 +25,7 @@ use attn_api::{Error, Result};
 use crate::simd::{self, Simd};
 use crate::{CpuBackend, scratch, threads};
 use accumulator::Threaded;
-use machine::{MAX_ROWS, Machine, TILE_POINTS, Tile, run_of_pieces};
+use machine::{MAX_ROWS, Machine, Tile};
 use memory::Tensors;
 use schedule::Schedule;
 
@@ -35,20 +37,24 @@ const ITEMS_PER_THREAD: usize = 32;
 
 impl FusionBackend for CpuBackend {
     fn plan(&self, job: &Job) -> Result<PreparedJob> {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(simd) = simd::Avx2::detect() {
-            // Only products have the arithmetic to use wider vectors.
-            return match simd::Avx512::detect() {
-                Some(wide) => prepare(simd, wide, job),
-                None => prepare(simd, simd, job),
-            };
-        }
-        #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
-        if let Some(simd) = simd::Neon::detect() {
-            return prepare(simd, simd, job);
-        }
-        prepare(simd::Portable::<4, 16>, simd::Portable::<4, 16>, job)
+        prepare_best(job)
     }
+}
+
+fn prepare_best(job: &Job) -> Result<PreparedJob> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(simd) = simd::Avx2::detect() {
+        // Only products have the arithmetic to use wider vectors.
+        return match simd::Avx512::detect() {
+            Some(wide) => prepare(simd, wide, job),
+            None => prepare(simd, simd, job),
+        };
+    }
+    #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+    if let Some(simd) = simd::Neon::detect() {
+        return prepare(simd, simd, job);
+    }
+    prepare(simd::Portable::<4, 16>, simd::Portable::<4, 16>, job)
 }
 
 fn prepare(simd: impl Threaded, wide: impl Simd, job: &Job) -> Result<PreparedJob> {
@@ -93,17 +99,16 @@ fn writes_pairs(job: &Job) -> bool {
 }
 
 fn run_tiles(simd: impl Threaded, job: &Job, schedule: &Schedule, tensors: &Tensors) {
-    let columns = job.columns();
-    let is_whole = job.kind() == Kind::Rows || columns <= TILE_POINTS;
+    let (columns, points) = (job.columns(), machine::tile_points(schedule));
+    let is_whole = job.kind() == Kind::Rows || columns <= points;
     let width = if is_whole {
         columns
     } else {
-        columns.div_ceil(columns.div_ceil(TILE_POINTS)).next_multiple_of(64)
+        columns.div_ceil(columns.div_ceil(points)).next_multiple_of(64)
     };
     // A tile's rows are neighbours along the last axis before the columns.
     let run = job.shape()[job.shape().len() - job.column_axes() - 1];
-    let most_rows = if run_of_pieces(job).is_some() { 1 } else { MAX_ROWS.min(run) };
-    let height = (TILE_POINTS / width).clamp(1, most_rows);
+    let height = (points / width).clamp(1, MAX_ROWS.min(run));
     let (across, down) = (columns.div_ceil(width), run.div_ceil(height));
     let tiles = job.rows() / run * down * across;
     // An item's first tile is not prefetched, so a large job has long items.
@@ -119,7 +124,7 @@ fn run_tiles(simd: impl Threaded, job: &Job, schedule: &Schedule, tensors: &Tens
                     let (outer, row) = (band / down, band % down * height);
                     let (rows, columns) = (height.min(run - row), width.min(columns - column));
                     // SAFETY: the tile is inside the job, within one run, and no other has its
-                    // points. It has whole rows in a row job, and one row if it has pieces.
+                    // points. It has whole rows in a row job, and one row if it is long.
                     unsafe {
                         machine.run(Tile { row: outer * run + row, rows, column, columns }, None)
                     };

@@ -30,6 +30,8 @@ pub(super) enum Instruction {
 pub(super) struct Pass {
     /// The steps with one value a row that are computed first.
     pub(super) row_steps: Vec<usize>,
+    /// The job's reads that it makes at each point.
+    pub(super) reads: Vec<usize>,
     pub(super) instructions: Vec<Instruction>,
 }
 
@@ -44,6 +46,7 @@ pub(super) struct Schedule {
     pub(super) streamed: Vec<Pass>,
     pub(super) registers: usize,
     pub(super) chains: usize,
+    pub(super) writes_pairs: bool,
     pub(super) listing: Arc<str>,
 }
 
@@ -68,7 +71,7 @@ impl Schedule {
         let registers = streamed.chunks_mut(1).chain([&mut held[..]]);
         let registers = registers.map(|passes| allocate(job, &levels, passes)).max().unwrap_or(0);
         let chains = number_chains(&mut held).max(number_chains(&mut streamed));
-        Ok(Self { levels, may_have_gaps, held, streamed, registers, chains, listing })
+        Ok(Self { levels, may_have_gaps, held, streamed, registers, chains, writes_pairs, listing })
     }
 }
 
@@ -95,6 +98,14 @@ fn is_known(step: Step) -> bool {
 fn pass(job: &Job, stage: Stage, writes_pairs: bool) -> Pass {
     let (program, mut instructions) = (job.program(), Vec::new());
     let result = |write: usize| program.results()[write].index();
+    let reads = stage.tasks.iter().filter_map(|task| match *task {
+        Task::Compute(step) => match program.steps()[step] {
+            Step::Read(read, _) => Some(read),
+            _ => None,
+        },
+        _ => None,
+    });
+    let reads = reads.collect();
     for task in stage.tasks {
         match task {
             Task::Spread(step) => instructions.push(Instruction::Spread { step, register: 0 }),
@@ -114,7 +125,7 @@ fn pass(job: &Job, stage: Stage, writes_pairs: bool) -> Pass {
             }
         }
     }
-    Pass { row_steps: stage.row_steps, instructions }
+    Pass { row_steps: stage.row_steps, reads, instructions }
 }
 
 fn last_chain(instructions: &mut Vec<Instruction>) -> &mut Chain {

@@ -66,6 +66,36 @@ impl<S: Simd, const N: usize> Strip<S, N> {
         strip
     }
 
+    /// [`load`](Self::load), of every other word.
+    ///
+    /// # Safety
+    ///
+    /// As for `load`. The words between must be readable too, but their values are not used.
+    #[inline(always)]
+    pub(super) unsafe fn load_alternate(simd: S, from: *const u32, len: usize) -> Self {
+        let mut strip = Self::splat(simd, 0.0);
+        // SAFETY: no word is read past the last of the `len`.
+        unsafe {
+            if len != Self::POINTS {
+                for point in 0..len {
+                    strip.words_mut()[point] = *from.add(2 * point);
+                }
+                return strip;
+            }
+            each!(strip, n => {
+                let from = from.add(2 * n * S::LANES);
+                let low = simd.pin(from.cast::<S::Vector>().read_unaligned());
+                let high = simd.pin(from.add(S::LANES - 1).cast::<S::Vector>().read_unaligned());
+                let mut both = low;
+                for lane in 0..S::LANES / 2 {
+                    lanes_mut(&mut both)[lane] = lanes(&low)[2 * lane];
+                    lanes_mut(&mut both)[S::LANES / 2 + lane] = lanes(&high)[2 * lane + 1];
+                }
+                both
+            })
+        }
+    }
+
     /// # Safety
     ///
     /// `len` is at most [`POINTS`](Self::POINTS), and that many words must be writable.

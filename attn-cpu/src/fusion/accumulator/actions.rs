@@ -39,11 +39,11 @@ impl Here {
 
     /// # Safety
     ///
-    /// The operand must have a word for each point.
+    /// The operand must be of [whole strips](Operand::is_whole_strips).
     #[inline(always)]
-    pub(super) unsafe fn rows<S: Simd, const N: usize>(self, simd: S) -> Strip<S, N> {
+    pub(super) unsafe fn whole_strip<S: Simd, const N: usize>(self, simd: S) -> Strip<S, N> {
         // SAFETY: the caller's promise.
-        unsafe { Strip::load(simd, self.place(ROWS), self.len::<S, N>()) }
+        unsafe { Strip::load(simd, self.place((*self.operation).operand.step), self.len::<S, N>()) }
     }
 
     /// # Safety
@@ -55,15 +55,17 @@ impl Here {
         unsafe {
             match SORT {
                 NUMBER => Strip::splat(simd, f32::from_bits(*self.place(0))),
+                ALTERNATE => Strip::load_alternate(simd, self.place(SORT), self.len::<S, N>()),
                 step => Strip::load(simd, self.place(step), self.len::<S, N>()),
             }
         }
     }
 }
 
-// The sorts of operand. The first two are their steps.
+// The sorts of operand. The first three are their steps.
 const STRIP: usize = 0;
 const ROWS: usize = size_of::<u32>();
+const ALTERNATE: usize = 2 * ROWS;
 const NUMBER: usize = usize::MAX;
 
 pub(super) trait Action {
@@ -152,8 +154,11 @@ actions! { 1, |x, here|
 actions! { 2, |x, here|
     Pairs => {
         let other = Here { operation: here.operation.add(1), ..here };
-        let evens = other.place((*other.operation).operand.step);
-        let (evens, to) = (Strip::<S, N>::load(x.simd, evens, here.len::<S, N>()), here.place(2 * ROWS));
+        let evens = match (*other.operation).operand.step {
+            ALTERNATE => other.operand::<S, N, ALTERNATE>(x.simd),
+            _ => other.whole_strip::<S, N>(x.simd),
+        };
+        let to = here.place(ALTERNATE);
         for n in 0..N {
             let vectors = x.simd.interleave(evens.vectors[n], x.vectors[n]);
             let (pairs, to) = (Strip { simd: x.simd, vectors }, to.add(2 * n * S::LANES));
@@ -177,7 +182,8 @@ pub(super) fn handlers<S: Threaded>(code: Code, operand: &Operand) -> [Handler; 
             match operand.step {
                 _ if operand.is_number => of::<S, $action<NUMBER>>(),
                 STRIP => of::<S, $action<STRIP>>(),
-                _ => of::<S, $action<ROWS>>(),
+                ROWS => of::<S, $action<ROWS>>(),
+                _ => of::<S, $action<ALTERNATE>>(),
             }
         };
     }

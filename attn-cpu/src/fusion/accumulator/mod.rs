@@ -92,9 +92,9 @@ impl Operand {
         Self { first: first.cast_mut(), pitch: step * columns, step, is_number: false }
     }
 
-    /// Whether it has a word at each point, as a chain's first operand must.
-    pub(super) fn is_rows(&self) -> bool {
-        self.step == size_of::<u32>()
+    /// Whether each strip's words are neighbours, as those of a chain's first operand must be.
+    pub(super) fn is_whole_strips(&self) -> bool {
+        !self.is_number && self.step <= size_of::<u32>()
     }
 }
 
@@ -150,7 +150,7 @@ impl<S: Threaded> Operations<S> {
     ///
     /// # Safety
     ///
-    /// The first loads [rows](Operand::is_rows), and the last is [`Code::End`]. Each operand has
+    /// The first loads [whole strips](Operand::is_whole_strips), and the last is [`Code::End`]. Each operand has
     /// the words that its code reads or writes, at every point.
     pub(super) unsafe fn run(&self, rows: usize, columns: usize) {
         let is_flat =

@@ -39,7 +39,7 @@ const fn slot(vectors: usize) -> usize {
 macro_rules! threaded {
     ($simd:ty, $abi:literal $(, $features:literal)?) => {
         // The convention is only ever spoken between these functions.
-        #[allow(improper_ctypes_definitions)]
+        #[allow(improper_ctypes_definitions, clippy::too_many_arguments)]
         const _: () = {
             type S = $simd;
             type V = <S as Simd>::Vector;
@@ -93,9 +93,9 @@ macro_rules! threaded {
                     while column < columns.end {
                         let len = if N == 1 { points.min(columns.end - column) } else { points };
                         let (here, mut all) = (Here { operation, row, column, len }, [simd.zero(); VECTORS]);
-                        // SAFETY: the first operation loads rows, and others follow it.
+                        // SAFETY: the first operation loads whole strips, and others follow it.
                         unsafe {
-                            all[..N].copy_from_slice(&here.rows::<S, N>(simd).vectors);
+                            all[..N].copy_from_slice(&here.whole_strip::<S, N>(simd).vectors);
                             call::<N>(simd, Here { operation: operation.add(1), ..here }, all);
                         }
                         column += points;

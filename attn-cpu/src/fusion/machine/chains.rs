@@ -94,9 +94,9 @@ impl<S: Threaded> Machine<'_, S> {
     fn begin(&mut self, chain: &Chain) {
         let Tile { rows, columns, .. } = self.tile;
         let first = self.operand(chain.links[0].operand().expect("a chain begins with a load"));
-        if !first.is_rows() {
+        if !first.is_whole_strips() {
             let staging = self.register(self.schedule.registers);
-            self.push(chain, Code::Load, Operand::words(staging, columns, 1));
+            self.push(chain, Code::Load, Operand::words(staging, 0, 0));
         }
         self.push(chain, Code::Load, first);
         for (next, bytes) in &mut self.ahead {
@@ -117,6 +117,7 @@ impl<S: Threaded> Machine<'_, S> {
             (Level::Uniform, _) => Operand::numbers(self.row_values(step), 0),
             (Level::Row, _) => Operand::numbers(self.row_values(step), 1),
             (_, Values::Rows(first, pitch)) => Operand::words(first, pitch, 1),
+            (_, Values::Alternate(first, pitch)) => Operand::words(first, pitch, 2),
             (_, Values::Numbers(first, pitch)) => Operand::numbers(first, pitch),
             (_, Values::Strip(first)) => Operand::words(first, 0, 0),
         }
@@ -157,16 +158,18 @@ impl<S: Threaded> Machine<'_, S> {
                 self.by_row_mut(step, rows),
             )
         };
-        for (out, lanes) in out.iter_mut().zip(cast_slice(vectors).chunks_exact(S::LANES)) {
-            let piece =
+        for (row, lanes) in cast_slice(vectors).chunks_exact(S::LANES).enumerate() {
+            let mut all =
                 if is_max { join::<S>(lanes, larger) } else { join::<S>(lanes, |a, b| a + b) };
-            let partial = &mut self.partials[step];
-            *partial = match is_max {
-                _ if self.tile.column == 0 => piece.into(),
-                true => larger(*partial as f32, piece).into(),
-                false => *partial + f64::from(piece),
-            };
-            *out = (*partial as f32).to_bits();
+            if let Some(partial) = self.partials.get_mut(step * MAX_ROWS + row) {
+                *partial = match is_max {
+                    _ if self.tile.column == 0 => all.into(),
+                    true => larger(*partial as f32, all).into(),
+                    false => *partial + f64::from(all),
+                };
+                all = *partial as f32;
+            }
+            out[row] = all.to_bits();
         }
     }
 

@@ -20,10 +20,8 @@ use crate::interpret::operations::{self, truth};
 use crate::simd::vectorized;
 use route::Route;
 
-/// Points in a tile: enough to hide the cost of interpreting, and few enough for the cache.
-pub(super) const TILE_POINTS: usize = 8192;
 /// Points in a register. A row up to this long is read only once.
-const MAX_POINTS: usize = 2 * TILE_POINTS;
+const MAX_POINTS: usize = 16 << 10;
 pub(super) const MAX_ROWS: usize = 128;
 /// Not a multiple of the page size, or all registers would compete for the same cache sets.
 const REGISTER_WORDS: usize = MAX_POINTS + 272;
@@ -37,9 +35,16 @@ pub(super) fn words(schedule: &Schedule) -> usize {
     (schedule.registers + 1) * REGISTER_WORDS + schedule.levels.len() * STEP_WORDS
 }
 
+/// Points in a tile: enough to hide the cost of setting out, and few enough for the registers to
+/// stay in the level-2 cache. Pairs take two words a point.
+pub(super) fn tile_points(schedule: &Schedule) -> usize {
+    let share = schedule.registers.div_ceil(4).next_power_of_two();
+    MAX_POINTS / share.clamp(1 + usize::from(schedule.writes_pairs), 4)
+}
+
 /// The length of the runs that no piece of a row crosses, if the job's rows go piece by piece.
 /// Along GroupNorm's runs, its weights are then single numbers.
-pub(super) fn run_of_pieces(job: &Job) -> Option<usize> {
+fn run_of_pieces(job: &Job) -> Option<usize> {
     let (columns, last) = (job.columns(), job.shape()[job.shape().len() - 1]);
     match job.kind() {
         Kind::Rows if last < columns && last >= LONG_RUN => Some(last),
@@ -53,6 +58,8 @@ pub(super) fn run_of_pieces(job: &Job) -> Option<usize> {
 enum Values {
     /// In a register, or in place in an input.
     Rows(*const u32, usize),
+    /// Every other word of an input's rows.
+    Alternate(*const u32, usize),
     /// One for each row.
     Numbers(*const u32, usize),
     /// Only those of the strip that a chain is at.
@@ -89,7 +96,7 @@ pub(super) struct Machine<'a, S: Threaded> {
     tile: Tile,
     /// The tile's products, and the distance between their rows.
     product: Option<(*const f32, usize)>,
-    /// The reductions of a long row, so far.
+    /// Each step's reductions of rows that go piece by piece, so far.
     partials: Vec<f64>,
     run_of_pieces: Option<usize>,
     /// For each chain.
@@ -130,7 +137,7 @@ impl<'a, S: Threaded> Machine<'a, S> {
             columns: job.columns(),
             tile: Tile::default(),
             product: None,
-            partials: vec![0.0; steps],
+            partials: vec![0.0; if run_of_pieces(job).is_some() { steps * MAX_ROWS } else { 0 }],
             run_of_pieces: run_of_pieces(job),
             operations: (0..schedule.chains).map(|_| Operations::new(simd)).collect(),
             ahead: Vec::new(),
@@ -145,7 +152,7 @@ impl<'a, S: Threaded> Machine<'a, S> {
     /// # Safety
     ///
     /// The tile must lie inside the job, and no other thread may be given its points. It has at
-    /// most [`MAX_ROWS`] rows and [`MAX_POINTS`] points, or with [`run_of_pieces`] it is one whole
+    /// most [`MAX_ROWS`] rows and [`tile_points`] points, or in a row job it is one whole
     /// row. A product's tile comes with its values.
     pub(super) unsafe fn run(&mut self, tile: Tile, product: Option<(*const f32, usize)>) {
         let (job, schedule) = (self.job, self.schedule);
@@ -154,10 +161,7 @@ impl<'a, S: Threaded> Machine<'a, S> {
             route.start =
                 locate(route.access.offset(), tile.row, self.row_shape, route.row_strides);
         }
-        let (passes, run, piece) = match self.run_of_pieces {
-            Some(run) => (&schedule.streamed, run, TILE_POINTS),
-            None => (&schedule.held, tile.columns, tile.columns),
-        };
+        let passes = if self.run_of_pieces.is_some() { &schedule.streamed } else { &schedule.held };
         if product.is_none() {
             self.look_ahead();
         }
@@ -166,6 +170,13 @@ impl<'a, S: Threaded> Machine<'a, S> {
         unsafe {
             for pass in passes {
                 pass.row_steps.iter().for_each(|&step| self.compute_by_row(step, tile.rows));
+                let (run, piece) = match self.run_of_pieces {
+                    Some(run) if pass.reads.iter().any(|&read| self.reads[read].jumps()) => {
+                        (run, tile_points(schedule))
+                    }
+                    Some(_) => (tile.columns, tile_points(schedule)),
+                    None => (tile.columns, tile.columns),
+                };
                 let (mut done, mut end) = (0, 0);
                 while done < tile.columns {
                     self.tile.column = tile.column + done;

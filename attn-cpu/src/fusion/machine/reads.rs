@@ -38,7 +38,11 @@ impl<S: Threaded> Machine<'_, S> {
     #[inline(always)]
     fn next_tile(&self, route: &Route<'_>) -> Option<(*const u8, usize)> {
         let (Tile { rows, columns, .. }, [pitch, step]) = (self.tile, route.strides);
-        let span = if columns < self.columns { columns.saturating_mul(step) } else { rows.saturating_mul(pitch) };
+        let span = if columns < self.columns {
+            columns.saturating_mul(step)
+        } else {
+            rows.saturating_mul(pitch)
+        };
         let next = route.tensor?.plus(route.run_from(self.tile, 0).0.wrapping_add(span));
         let bytes = span.saturating_mul(next.dtype.size());
         let is_dense = step > 0 && (1..=2 * rows * columns).contains(&span);
@@ -108,14 +112,11 @@ impl<S: Threaded> Machine<'_, S> {
                     }
                 }
                 Some(input @ Place { dtype: DType::F32 | DType::I32, .. })
-                    if step <= 1 && may_have_gaps || step == 1 && (rows == 1 || pitch == len) =>
+                    if (step <= 1 || read.has_partner) && may_have_gaps
+                        || step == 1 && (rows == 1 || pitch == len) =>
                 {
                     let first = input.plus(start).address.cast_const().cast();
-                    return if step == 0 {
-                        Values::Numbers(first, pitch)
-                    } else {
-                        Values::Rows(first, pitch)
-                    };
+                    return [Values::Numbers, Values::Rows, Values::Alternate][step](first, pitch);
                 }
                 _ if step == 0 && may_have_gaps => {
                     self.fetch(read, start, [0, pitch], rows, &mut out[..rows]);

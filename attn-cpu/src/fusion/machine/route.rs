@@ -15,6 +15,9 @@ pub(super) struct Route<'a> {
     pub(super) row_strides: &'a [usize],
     /// The sizes and strides of the column axes, if it jumps at the end of the last.
     jumps: Option<[&'a [usize]; 2]>,
+    /// Whether it takes every other element, and another read takes those between. A tensor's gaps
+    /// may be someone else's.
+    pub(super) has_partner: bool,
     /// The element at the start of the tile's first row.
     pub(super) start: usize,
 }
@@ -25,14 +28,23 @@ impl<'a> Route<'a> {
         let (shape, (row_strides, strides)) =
             (&job.shape()[row_axes..], access.strides().split_at(row_axes));
         let jumps = (1..shape.len()).any(|a| strides[a - 1] != strides[a].wrapping_mul(shape[a]));
+        let is_partner = |other: &Access| {
+            (other.tensor(), other.strides()) == (access.tensor(), access.strides())
+                && other.offset().abs_diff(access.offset()) == 1
+        };
         Self {
             access,
             tensor,
             strides: [row_strides[row_axes - 1], strides[shape.len() - 1]],
             row_strides,
             jumps: jumps.then_some([shape, strides]),
+            has_partner: strides[shape.len() - 1] == 2 && job.reads().iter().any(is_partner),
             start: 0,
         }
+    }
+
+    pub(super) fn jumps(&self) -> bool {
+        self.jumps.is_some()
     }
 
     /// The element at a column of the tile's first row, and how many of the tile's columns follow
