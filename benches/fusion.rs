@@ -233,7 +233,9 @@ impl Bench {
         let moved = bytes + inputs.iter().map(|input| input.layout().byte_len()).sum::<usize>();
         let copying = seconds[1..].iter().copied().fold(f64::INFINITY, f64::min);
         let (rate, ceiling) = (moved as f64 / seconds[0] / 1e9, 2.0 * bytes as f64 / copying / 1e9);
-        println!("{rate:.1} GB/s, {:.0}% of a copy's {ceiling:.1}", 100.0 * rate / ceiling);
+        print!("{rate:.1} GB/s, {:.0}% of a copy's {ceiling:.1}", 100.0 * rate / ceiling);
+        let memcpy = seconds.get(2).map(|seconds| 2.0 * bytes as f64 / seconds / 1e9);
+        println!("{}", memcpy.map(|rate| format!("; memcpy {rate:.1}")).unwrap_or_default());
         Ok(())
     }
 
@@ -309,26 +311,31 @@ impl Bench {
         let y = encoder::encoder(&graph, &sizes, self.dtype, [self.arguments.batch, 512])?;
         let compiled = self.engine.compile(&graph, &[y])?;
         self.compare("encoder", y, &self.inputs(&compiled, 0.1)?, Vec::new())?;
-        println!("B{} L512, {} kernels", self.arguments.batch, compiled.explain().groups.len());
+        println!("B{} L512, {} kernels", self.arguments.batch, compiled.explain().groups().len());
         Ok(())
     }
 
     fn compiling(&self) -> Result<()> {
-        for (name, blocks) in [("chain", false), ("blocks", true)] {
+        for name in ["chain", "blocks", "cat"] {
             for nodes in [10_000, 100_000] {
                 let graph = Graph::new();
                 let mut x = graph.input("x", self.dtype, (graph.dim("batch", 4)?, 512, 64))?;
+                let (first, mut pieces) = (x, Vec::new());
                 while graph.node_count() < nodes {
-                    x = match blocks {
-                        true => layer_norm(
-                            (attention([linear(x, 64)?.gelu()?, x, x], causal)? + x)?,
-                            1e-5,
-                        )?,
-                        false => (x.tanh()? * x)?.add(x)?,
-                    };
+                    match name {
+                        "chain" => x = (x.tanh()? * x)?.add(x)?,
+                        "cat" => pieces.push((first + pieces.len() as f64)?),
+                        _ => {
+                            let mixed = attention([linear(x, 64)?.gelu()?, x, x], causal)?;
+                            x = layer_norm((mixed + x)?, 1e-5)?;
+                        }
+                    }
+                }
+                if !pieces.is_empty() {
+                    x = Value::cat(&pieces, 1)?;
                 }
                 let start = Instant::now();
-                let kernels = self.engine.compile(&graph, &[x])?.explain().groups.len();
+                let kernels = self.engine.compile(&graph, &[x])?.explain().groups().len();
                 let (name, ms) = (format!("compiling {name}"), start.elapsed().as_secs_f64() * 1e3);
                 println!("{name:<22}{ms:>10.3}{:>10}  {nodes} nodes, {kernels} kernels", "");
             }

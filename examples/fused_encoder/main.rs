@@ -102,7 +102,7 @@ fn main() -> Result<()> {
     let difference = differences.into_iter().max_by(f32::total_cmp).unwrap_or(0.0);
     let [fused_ms, candle_ms] =
         medians(&device, arguments.repeats.get(), [&mut ours, &mut theirs])?;
-    let (speedup, kernels) = (candle_ms / fused_ms, explanation.groups.len());
+    let (speedup, kernels) = (candle_ms / fused_ms, explanation.groups().len());
 
     println!("{batch} texts of {length} tokens, in f32");
     println!("fused, {kernels} kernels: {fused_ms:.1} ms");

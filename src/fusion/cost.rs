@@ -3,12 +3,11 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use attn_api::AttentionBackend;
-use attn_api::backend::fusion::Rates;
 use attn_api::ir::{BinaryOp, UnaryOp};
 
-use super::Result;
 use super::dim::{Dim, Sizes};
 use super::node::{Id, Nodes, Op};
+use super::{Rates, Result};
 
 /// A device's rates, measured once in a process.
 pub(super) fn measured_rates(backend: &Arc<dyn AttentionBackend>) -> Result<Rates> {
@@ -46,19 +45,24 @@ pub(super) struct Savings {
 }
 
 impl Savings {
-    /// `tensors` are the values that the kernel reads and writes.
-    pub(super) fn new(nodes: &Nodes, members: &[Id], tensors: &[Id]) -> Self {
+    /// `tensors` are the values that the kernel reads and writes. Of a `cat`, it writes only one
+    /// piece, which has `points` elements.
+    pub(super) fn new(nodes: &Nodes, members: &[Id], tensors: &[Id], points: Dim) -> Self {
         let mut savings = Self { launches: members.len().saturating_sub(1), ..Self::default() };
+        let is_joined = |id: Id| matches!(nodes[id].op, Op::Cat(_)) && members.contains(&id);
+        let bytes = |id: Id| match is_joined(id) {
+            true => points * nodes[id].stored_type().size(),
+            false => nodes[id].bytes(),
+        };
         for &member in members.iter().filter(|_| members.len() > 1) {
-            let mut moved: Vec<Id> =
-                nodes[member].inputs.iter().map(|&x| nodes.source(x)).collect();
+            let mut moved = match is_joined(member) {
+                true => vec![member],
+                false => nodes[member].inputs.iter().map(|&x| nodes.source(x)).collect(),
+            };
             moved.dedup();
-            moved
-                .into_iter()
-                .chain([member])
-                .for_each(|id| add(&mut savings.apart, nodes[id].bytes()));
+            moved.into_iter().chain([member]).for_each(|id| add(&mut savings.apart, bytes(id)));
         }
-        tensors.iter().for_each(|&id| add(&mut savings.together, nodes[id].bytes()));
+        tensors.iter().for_each(|&id| add(&mut savings.together, bytes(id)));
         savings
     }
 

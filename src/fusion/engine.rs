@@ -1,8 +1,7 @@
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use attn_api::backend::fusion::Rates;
 use attn_api::{AttentionBackend, DType};
 
 use super::canonical::{Canonical, fragile_quotients};
@@ -12,7 +11,7 @@ use super::graph::TENSOR_AXES;
 use super::group::Limits;
 use super::pattern::Outcome;
 use super::run::Schedule;
-use super::{Compiled, Error, Graph, Pattern, Result, Value};
+use super::{Compiled, Error, Graph, Pattern, Rates, Result, Totals, Value};
 
 /// Compiles graphs for one backend, and keeps totals of what they save. Clones share the totals.
 #[derive(Clone)]
@@ -27,49 +26,6 @@ pub struct Engine {
     /// The candle device that the engine was made for.
     #[cfg(feature = "candle")]
     pub(crate) device: Option<crate::candle::FusionDevice>,
-}
-
-/// What an [`Engine`] has done so far.
-#[derive(Clone, Debug, Default)]
-pub struct Totals {
-    patterns: BTreeMap<Arc<str>, PatternTotals>,
-    pub(super) sources: HashSet<Arc<str>>,
-    pub(super) plans: usize,
-}
-
-/// What one pattern has done so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PatternTotals {
-    /// Its matches in the graphs compiled.
-    pub matches: usize,
-    /// The launches of their kernels.
-    pub launches: u64,
-    /// The further launches that one kernel for each operation would have taken.
-    pub launches_saved: u64,
-    /// The further bytes that those would have read and written.
-    pub bytes_saved: u64,
-}
-
-impl Totals {
-    /// Each pattern that has matched, by name.
-    pub fn patterns(&self) -> impl Iterator<Item = (&str, PatternTotals)> {
-        self.patterns.iter().map(|(name, totals)| (&**name, *totals))
-    }
-
-    /// The different kernels that plans have used, attention's aside.
-    pub fn kernels(&self) -> usize {
-        self.sources.len()
-    }
-
-    /// The plans made: one for each new set of sizes and strides that a graph met.
-    pub fn plans(&self) -> usize {
-        self.plans
-    }
-
-    pub(super) fn of(&mut self, pattern: &Arc<str>) -> &mut PatternTotals {
-        self.patterns.entry(pattern.clone()).or_default()
-    }
 }
 
 impl Engine {

@@ -3,70 +3,8 @@
 use std::collections::HashMap;
 use std::fmt::{self, Write};
 
-use attn_api::backend::fusion::Rates;
-
 use super::node::Id;
-use super::{Compiled, Result};
-
-/// A compiled graph's kernels and near matches, at the typical sizes. It prints as a report.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Explanation {
-    /// The kernels, in the order that they run.
-    pub groups: Vec<GroupReport>,
-    /// The matches that a user's pattern replaced: its name, and the node.
-    pub replacements: Vec<(String, String)>,
-    /// What was nearly fused.
-    pub refusals: Vec<Refusal>,
-    /// The buffers that hold all intermediate values in turn.
-    pub buffers: usize,
-    /// Their size together.
-    pub buffer_bytes: usize,
-    /// What the cost model assumed.
-    pub rates: Rates,
-    /// Each group's inputs and outputs, as canonical nodes.
-    flow: Vec<[Vec<Id>; 2]>,
-    results: Vec<Id>,
-}
-
-/// One kernel. Nodes are named by their number and the method that made them.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct GroupReport {
-    /// A user's pattern, or `attention`, `matmul`, `linear`, `swiglu`, `softmax`, `layer_norm`,
-    /// `rms_norm`, `group_norm`, `reduction`, `batch_norm`, `rope` or `elementwise`.
-    pub pattern: String,
-    /// Its operations.
-    pub nodes: Vec<String>,
-    /// The values that it reads, with their types and shapes.
-    pub inputs: Vec<String>,
-    /// The values that it writes.
-    pub outputs: Vec<String>,
-    /// The further bytes that one kernel for each operation would read and write.
-    pub bytes_saved: usize,
-    /// The further launches that those would take.
-    pub launches_saved: usize,
-    /// Its source, from [`Compiled::explain_with_source`].
-    pub source: Option<String>,
-}
-
-/// A near match that was not fused.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Refusal {
-    /// What it would have been.
-    pub pattern: String,
-    /// The node that it ends in.
-    pub node: String,
-    /// The constraint that it breaks, or what it would cost.
-    pub reason: String,
-}
-
-impl Refusal {
-    pub(super) fn new(pattern: &str, node: String, reason: String) -> Self {
-        Self { pattern: pattern.into(), node, reason }
-    }
-}
+use super::{Compiled, Explanation, GroupReport, Refusal, Result};
 
 impl Compiled {
     /// Each kernel, what it saves, and why each near match was refused.

@@ -10,7 +10,7 @@
 //! let y = (x / (x.sqr()?.mean_keepdim(-1)? + 1e-6)?.sqrt()?)?;
 //!
 //! let mut compiled = Engine::new(registry::named("cpu")?)?.compile(&graph, &[y])?;
-//! assert_eq!(compiled.explain().groups[0].pattern, "rms_norm");
+//! assert_eq!(compiled.explain().groups()[0].pattern(), "rms_norm");
 //!
 //! let outputs = compiled.call(&[View::from_slice(&[3.0_f32, -3.0], &[1, 2])?])?;
 //! assert!((outputs[0].to_f32().wait()?[1] + 1.0).abs() < 1e-6);
@@ -33,13 +33,17 @@ mod group;
 mod naming;
 mod node;
 mod pattern;
+mod rates;
+mod report;
 mod run;
+mod totals;
 
-pub use attn_api::backend::fusion::Rates;
 pub use dim::{Dim, Shape};
-pub use engine::{Engine, PatternTotals, Totals};
+pub use engine::Engine;
 pub use error::{Error, Result};
-pub use explain::{Explanation, GroupReport, Refusal};
 pub use graph::{Graph, Operand, Value};
 pub use pattern::{Match, Pattern};
+pub use rates::Rates;
+pub use report::{Explanation, GroupReport, Refusal};
 pub use run::Compiled;
+pub use totals::{PatternTotals, Totals};

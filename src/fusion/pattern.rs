@@ -6,9 +6,9 @@ use std::sync::Arc;
 use attn_api::DType;
 
 use super::canonical::{Canonical, fragile_quotients};
-use super::explain::Refusal;
 use super::graph::Written;
 use super::node::{Id, Node, Nodes, Op};
+use super::report::Refusal;
 use super::{Dim, Error, Graph, Result, Value};
 
 /// Steps of the search for one match, which may try both orders of each sum and product.

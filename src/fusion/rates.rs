@@ -1,8 +1,12 @@
+//! A device's speeds, for the cost model.
+
 use std::sync::Arc;
 
-use super::{Access, Draft, FusedPlan, Program, Step};
-use crate::ir::Type;
-use crate::{AttentionBackend, DType, Error, Result, Tensor};
+use attn_api::backend::fusion::{Access, Draft, FusedPlan, Program, Step};
+use attn_api::ir::Type;
+use attn_api::{AttentionBackend, DType, Tensor};
+
+use super::{Error, Result};
 
 /// A trial grows until it takes this long, so that a slow device is soon measured.
 const LONG_ENOUGH_SECONDS: f64 = 1e-3;
@@ -20,7 +24,8 @@ impl Rates {
     pub fn new(bytes_per_second: f64, flops_per_second: f64, launch_seconds: f64) -> Result<Self> {
         let all = [bytes_per_second, flops_per_second, launch_seconds];
         if !all.iter().all(|rate| rate.is_finite() && *rate > 0.0) {
-            return Err(Error::option("rates", format!("{all:?} are not all finite and above 0")));
+            let reason = format!("{all:?} are not all finite and above 0");
+            return Err(attn_api::Error::InvalidOption { option: "rates", reason }.into());
         }
         Ok(Self { bytes_per_second, flops_per_second, launch_seconds })
     }
@@ -71,7 +76,8 @@ impl Rates {
 fn writing(step: Step) -> Result<Program> {
     let mut program = Program::new();
     let value = program.push(step)?;
-    program.write(value).map(|()| program)
+    program.write(value)?;
+    Ok(program)
 }
 
 /// The best of a few runs, from one square matrix into another.

@@ -27,7 +27,7 @@ fn distance(scores: Value<'_>) -> Result<Value<'_>> {
 fn described(graph: &Graph, y: Value<'_>, sizes: &[&[usize]]) -> Result<String> {
     let compiled = checked(&cpu(), graph, &[y], sizes);
     assert_eq!(patterns(&compiled), ["attention"], "{}", compiled.explain());
-    Ok(compiled.explain_with_source()?.groups.remove(0).source.unwrap())
+    Ok(compiled.explain_with_source()?.groups()[0].source().unwrap().into())
 }
 
 #[test]
@@ -120,8 +120,11 @@ fn a_near_match_says_why_and_still_runs() -> Result<()> {
     ];
     for (outputs, reason) in cases {
         let explanation = checked(&cpu(), &graph, &outputs, &[&[1, 5]]).explain();
-        let refusal = &explanation.refusals[0];
-        assert!(refusal.pattern == "attention" && refusal.reason.contains(reason), "{explanation}");
+        let refusal = &explanation.refusals()[0];
+        assert!(
+            refusal.pattern() == "attention" && refusal.reason().contains(reason),
+            "{explanation}"
+        );
     }
     Ok(())
 }
@@ -200,7 +203,28 @@ fn a_variable_head_size_may_pass_the_backends_limit() -> Result<()> {
     for (q, v) in [(x, fixed), (fixed, x)] {
         let y = (q.matmul(q.t()?)? / 100.0)?.softmax(-1)?.matmul(v)?;
         let explanation = checked(&cpu(), &graph, &[y], &[&[600]]).explain();
-        assert!(explanation.refusals[0].reason.contains("head size is variable"), "{explanation}");
+        assert!(
+            explanation.refusals()[0].reason().contains("head size is variable"),
+            "{explanation}"
+        );
     }
+    Ok(())
+}
+
+#[test]
+fn dividing_by_the_sum_after_the_second_product_is_attention_too() -> Result<()> {
+    let graph = Graph::new();
+    let [q, k, v] = heads(&graph, 4)?;
+    let scores = causal(q.matmul(k.t()?)?)?;
+    let powers = (scores - scores.max_keepdim(-1)?)?.exp()?;
+    let y = (powers.matmul(v)? * powers.sum(-1)?.unsqueeze(-1)?.recip()?)?;
+    assert!(described(&graph, y, &[&[2, 9], &[1, 1]])?.ends_with("key - row <= 0"));
+
+    // With as many keys as features, sums that lie along the features fit too.
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, [8, 8])?;
+    let powers = x.matmul(x.t()?)?.exp()?;
+    let y = (powers.matmul(x)? / powers.sum(-1)?)?;
+    assert!(!patterns(&checked(&cpu(), &graph, &[y], &[&[]])).contains(&"attention".into()));
     Ok(())
 }

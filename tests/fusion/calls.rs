@@ -109,8 +109,8 @@ fn rates_are_measured_unless_they_are_given() -> Result<()> {
     let graph = Graph::new();
     let y = graph.input("x", DType::F32, [4])?.exp()?;
     let engine = Engine::new(cpu().backend().clone())?;
-    let [first, second] = [0; 2].map(|_| engine.compile(&graph, &[y]).unwrap().explain().rates);
-    assert!(first == second && first != cpu().compile(&graph, &[y])?.explain().rates);
+    let [first, second] = [0; 2].map(|_| engine.compile(&graph, &[y]).unwrap().explain().rates());
+    assert!(first == second && first != cpu().compile(&graph, &[y])?.explain().rates());
     assert!(Rates::new(1.0, f64::NAN, 1.0).is_err());
     Ok(())
 }

@@ -41,7 +41,7 @@ fn the_cost_model_declines_to_compute_a_small_value_many_times() -> Result<()> {
         )
     };
     assert_eq!(patterns(&compile(1e-3)).len(), 1);
-    assert!(compile(1e-6).explain().refusals[0].reason.contains("would lose"));
+    assert!(compile(1e-6).explain().refusals()[0].reason().contains("would lose"));
     Ok(())
 }
 
@@ -50,8 +50,8 @@ fn limits_split_kernels_and_buffers_are_used_again() -> Result<()> {
     let graph = Graph::new();
     let y = (0..40).try_fold(rows(&graph)?, |x, _| x.tanh())?;
     let explanation = checked(&cpu().max_operations(4), &graph, &[y], &[&[3]]).explain();
-    assert_eq!((explanation.groups.len(), explanation.buffers), (10, 2));
-    assert!(explanation.refusals[0].reason.contains("pass 4 operations"));
+    assert_eq!((explanation.groups().len(), explanation.buffers()), (10, 2));
+    assert!(explanation.refusals()[0].reason().contains("pass 4 operations"));
 
     let engine = cpu().max_operations(4).max_memory(2 * 3 * 16 * 4);
     let mut compiled = checked(&engine, &graph, &[y], &[&[3]]);
@@ -78,10 +78,21 @@ fn ten_thousand_nodes_compile_and_run_on_a_small_stack() {
             }
         }
         let compiled = checked(&cpu(), &graph, &[y], &[&[1]]);
-        Ok::<_, Error>(compiled.explain().groups.len())
+        Ok::<_, Error>(compiled.explain().groups().len())
     };
     let kernels = std::thread::Builder::new().stack_size(512 << 10).spawn(work).unwrap();
     assert!((40..200).contains(&kernels.join().unwrap().unwrap()));
+}
+
+#[test]
+fn each_piece_of_a_long_cat_is_credited_with_its_own_bytes() -> Result<()> {
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, [3, 5])?;
+    let pieces = (2..300).map(|factor| x * f64::from(factor)).collect::<Result<Vec<_>>>()?;
+    let explanation = checked(&cpu(), &graph, &[Value::cat(&pieces, 1)?], &[&[]]).explain();
+    let saved = explanation.groups().iter().map(|group| group.bytes_saved());
+    assert!(saved.eq([2 * 3 * 5 * 4; 298]), "{explanation}");
+    Ok(())
 }
 
 #[test]
@@ -114,7 +125,7 @@ fn of_two_overlapping_patterns_the_one_that_saves_more_wins() -> Result<()> {
     let graph = Graph::new();
     let compiled = checked(&engine, &graph, &[mish(rows(&graph)?)?], &[&[3]]);
     assert_eq!(patterns(&compiled), ["mish"]);
-    assert!(compiled.explain().refusals[0].reason.contains("overlaps a match of mish"));
+    assert!(compiled.explain().refusals()[0].reason().contains("overlaps a match of mish"));
     Ok(())
 }
 
@@ -127,8 +138,8 @@ fn a_pattern_can_replace_its_match() -> Result<()> {
     let y = rows(&graph)?.matmul(matrix([16, 64])?)?.matmul(matrix([64, 2])?)?;
     let engine = cpu().pattern(chained.clone().replace_with(|x| x[0].matmul(x[1].matmul(x[2])?)));
     let explanation = checked(&engine, &graph, &[y], &[&[3]]).explain();
-    assert!(explanation.groups[0].outputs[0].ends_with("f32[16, 2]"), "{explanation}");
-    assert_eq!(explanation.replacements[0].0, "chained");
+    assert!(explanation.groups()[0].outputs()[0].ends_with("f32[16, 2]"), "{explanation}");
+    assert_eq!(explanation.replacements().next().unwrap().0, "chained");
 
     let wrong = cpu().pattern(chained.replace_with(|x| Ok(x[0]))).compile(&graph, &[y]);
     assert!(wrong.unwrap_err().to_string().contains("gives f32[rows, 16]"));
@@ -141,19 +152,19 @@ fn savings_are_explained_drawn_and_totalled() -> Result<()> {
     let x = graph.input("a \"quoted\" name", DType::F32, (graph.dim("rows", 1000)?, 16))?;
     let compiled = checked(&engine, &graph, &[x.exp()?.tanh()?.abs()?], &[&[2], &[3], &[2]]);
     let explanation = compiled.explain();
-    let group = &explanation.groups[0];
-    assert_eq!(group.nodes, ["#1 exp", "#2 tanh", "#3 abs"]);
-    assert_eq!((group.launches_saved, group.bytes_saved), (2, 4 * 1000 * 16 * 4));
+    let group = &explanation.groups()[0];
+    assert_eq!(group.nodes(), ["#1 exp", "#2 tanh", "#3 abs"]);
+    assert_eq!((group.launches_saved(), group.bytes_saved()), (2, 4 * 1000 * 16 * 4));
     let drawing = explanation.graphviz();
     assert!(drawing.contains("value0 -> kernel0;") && drawing.contains(r#"a \"quoted\" name"#));
 
     let totals = engine.totals();
     let (name, counts) = totals.patterns().next().unwrap();
     assert_eq!(
-        (name, counts.matches, counts.launches, counts.launches_saved),
+        (name, counts.matches(), counts.launches(), counts.launches_saved()),
         ("elementwise", 1, 3, 6)
     );
-    assert_eq!((counts.bytes_saved, totals.plans(), totals.kernels()), (4 * 7 * 16 * 4, 2, 1));
+    assert_eq!((counts.bytes_saved(), totals.plans(), totals.kernels()), (4 * 7 * 16 * 4, 2, 1));
     Ok(())
 }
 

@@ -63,7 +63,7 @@ fn products_take_their_epilogues() -> Result<()> {
             let compiled = checked(&engine, &graph, &[y], &[&[2, 7], &[1, 1], &[3, 32]]);
             let explanation = compiled.explain();
             let is_declined =
-                explanation.refusals.iter().any(|r| r.reason.contains("no such epilogue"));
+                explanation.refusals().iter().any(|r| r.reason().contains("no such epilogue"));
             assert!(is_declined || patterns(&compiled) == names, "{explanation}");
         }
     }
@@ -86,7 +86,7 @@ fn an_addend_for_each_batch_is_no_bias_where_the_typical_batch_is_one() -> Resul
 fn long_rows_and_large_products_cross_their_tiles() -> Result<()> {
     for engine in engines() {
         let graph = Graph::new();
-        let long = graph.input("long", DType::F32, (2, graph.dim("length", 9001)?))?;
+        let long = graph.input("long", DType::F32, (2, graph.dim("length", 17_001)?))?;
         let image = graph.input("image", DType::F32, [1, 6, 60, 47])?;
         let tall = graph.input("tall", DType::F32, [61, 11])?;
         let deep = graph.input("deep", DType::F32, [7, 403])?;
@@ -99,7 +99,7 @@ fn long_rows_and_large_products_cross_their_tiles() -> Result<()> {
             linear(deep, 19)?,
             deep.matmul(columns)?,
         ];
-        checked(&engine, &graph, &outputs, &[&[9001], &[1500]]);
+        checked(&engine, &graph, &outputs, &[&[17_001], &[1500]]);
     }
     Ok(())
 }
@@ -137,7 +137,7 @@ fn a_residual_that_is_needed_again_is_written_by_its_norm() -> Result<()> {
         let sum = residual(graph.input("x", DType::F32, (graph.dim("rows", 64)?, 32))?)?;
         let compiled = checked(&engine, &graph, &[rms_norm(sum, 1e-6)?, sum], &[&[5]]);
         assert_eq!(patterns(&compiled), ["rms_norm"]);
-        assert_eq!(compiled.explain().groups[0].outputs.len(), 2);
+        assert_eq!(compiled.explain().groups()[0].outputs().len(), 2);
     }
     Ok(())
 }

@@ -39,7 +39,7 @@ pub fn cpu() -> Engine {
 }
 
 pub fn patterns(compiled: &Compiled) -> Vec<String> {
-    compiled.explain().groups.into_iter().map(|group| group.pattern).collect()
+    compiled.explain().groups().iter().map(|group| group.pattern().to_owned()).collect()
 }
 
 /// One input's values, which its type holds exactly.

@@ -105,11 +105,33 @@ impl Canonical {
                 }
                 _ => self.mean(a, number).map(Same),
             },
+            (Div, None) => self.normalised_first(node),
             (Mul, None) => Some(Other(Op::Binary(Div), either(&inverted)?)),
             (Add, None) => Some(Other(Op::Binary(Sub), either(&negated)?)),
             (Sub, None) => Some(Other(Op::Binary(Add), vec![a, negated(b)?])),
             _ => None,
         }
+    }
+
+    /// `(e / sum(e)) @ v`, if the node is `(e @ v) / sum(e)` for an exponential `e`. That is how
+    /// attention is found.
+    fn normalised_first(&mut self, node: &Node) -> Option<Rewrite> {
+        let (product, total) = (&self.nodes[node.inputs[0]], node.inputs[1]);
+        let (Op::Matmul, &[powers, values]) = (&product.op, &product.inputs[..]) else {
+            return None;
+        };
+        let (source, shape) = (self.nodes.source(total), self.nodes[powers].shape.clone());
+        let is_softmax = self.nodes[powers].op == Op::Unary(UnaryOp::Exp)
+            && self.nodes[source].op == Op::Reduce(Fold::Sum, 1 << (shape.len() - 1))
+            && self.nodes[source].inputs == [powers]
+            && (&product.shape, shape.len()) == (&node.shape, node.shape.len())
+            && self.nodes.broadcast_layout(total, shape.len()) == self.nodes.layout(source)
+            && shape[..shape.len() - 1] == node.shape[..shape.len() - 1];
+        is_softmax.then(|| {
+            let weights =
+                Node::new(Op::Binary(BinaryOp::Div), &[powers, source], node.dtype, &shape);
+            Other(Op::Matmul, vec![self.elementwise(weights), values])
+        })
     }
 
     /// The mean that `sum * factor` is, if it is one.

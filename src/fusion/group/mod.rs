@@ -160,6 +160,12 @@ impl Group {
         inputs
     }
 
+    /// The elements that its first write makes.
+    pub(super) fn written_points(&self) -> Dim {
+        let walked = (0..self.axes.len()).filter(|&axis| self.writes[0].form.has(axis));
+        walked.fold(Dim::ONE, |points, axis| points * self.axes[axis])
+    }
+
     pub(super) fn outputs(&self) -> Vec<Id> {
         self.writes.iter().map(|write| write.node).collect()
     }

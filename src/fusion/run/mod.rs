@@ -7,15 +7,14 @@ use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 
-use attn_api::backend::fusion::Rates;
 use attn_api::{DType, Layout, Tensor, View, ViewMut};
 
 use super::dim::Sizes;
-use super::explain::Refusal;
 use super::fuser::Kernel;
 use super::graph::Written;
 use super::node::{Id, Nodes};
-use super::{Engine, Error, Result};
+use super::report::Refusal;
+use super::{Engine, Error, Rates, Result};
 use buffers::{Buffer, Home};
 use plan::{Plan, is_row_major, promising};
 

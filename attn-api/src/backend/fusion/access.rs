@@ -18,22 +18,26 @@ pub struct Access {
 impl Access {
     /// An access to one of the job's inputs, or for a write to one of its outputs, with a stride
     /// for each axis of the job. A stride of 0 broadcasts.
+    #[doc(hidden)]
     pub fn new(tensor: usize, offset: usize, strides: &[usize]) -> Self {
         Self { tensor: Some(tensor), offset, strides: strides.into(), depth: (1, 0) }
     }
 
-    /// A read of no memory, which gives `offset + sum(point * strides)` itself, wrapped to an i32.
+    /// A read of no memory.
+    #[doc(hidden)]
     pub fn position(offset: usize, strides: &[usize]) -> Self {
         Self { tensor: None, ..Self::new(0, offset, strides) }
     }
 
     /// Adds the axis that a gather indexes, or that a product sums over.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_depth(self, size: usize, stride: usize) -> Self {
         Self { depth: (size, stride), ..self }
     }
 
-    /// The index of the input or output, or `None` for a [position](Self::position).
+    /// The index of the input or output, or `None` for a read of no memory, which gives
+    /// `offset + sum(point * strides)` itself, wrapped to an i32.
     pub fn tensor(&self) -> Option<usize> {
         self.tensor
     }
@@ -48,7 +52,8 @@ impl Access {
         &self.strides
     }
 
-    /// The size and the stride of the [extra axis](Self::with_depth), or `(1, 0)`.
+    /// The size and the stride of the axis that a gather indexes or a product sums over, or
+    /// else `(1, 0)`.
     pub fn depth(&self) -> (usize, usize) {
         self.depth
     }

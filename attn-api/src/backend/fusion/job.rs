@@ -17,6 +17,7 @@ pub enum Kind {
 
 /// How often a step's value changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum Level {
     /// Never.
     Uniform,
@@ -33,7 +34,7 @@ pub(super) struct Promise {
     pub(super) alignment: usize,
 }
 
-/// A checked program with its sizes and accesses, from [`Draft::check`](super::Draft::check).
+/// A checked program with its sizes and accesses.
 ///
 /// Every access stays inside its tensor, and no two points write one element. A backend is never
 /// given a job with an axis or a depth of size 0.

@@ -18,6 +18,7 @@ pub struct Linear {
 
 impl Job {
     /// A product's epilogue as a [`Linear`], if it is one. A bare product is.
+    #[doc(hidden)]
     pub fn linear(&self) -> Option<Linear> {
         let step = |id: NodeId| self.program.steps()[id.index()];
         let &[mut value] = self.program.results() else { return None };

@@ -4,46 +4,47 @@
 //! strided [`Access`]es. It is elementwise, or reduces along rows, or is the epilogue of a matrix
 //! product. Graphs and patterns never reach a backend.
 //!
-//! A job exists only once it is checked, and a [`FusedPlan`] checks each run against it, so a
-//! kernel needs no bounds checks of its own.
+//! A job exists only once it is checked, and each [`FusedCall`] is checked against it, so a kernel
+//! needs no bounds checks of its own. `attn_conformance::FusedCase` has jobs with known results.
 //!
 //! ```
-//! use attn_api::backend::fusion::{Access, Draft, Kind, Program, Step};
-//! use attn_api::ir::{BinaryOp, Type};
-//! use attn_api::{DType, Layout, View};
+//! use attn_api::backend::fusion::{FusedCall, FusionBackend, Job, PreparedJob};
 //!
-//! // x[2, 3, 8] + bias[8]
-//! let mut program = Program::new();
-//! let x = program.push(Step::Read(0, Type::F32))?;
-//! let bias = program.push(Step::Read(1, Type::F32))?;
-//! let sum = program.push(Step::Binary(BinaryOp::Add, x, bias))?;
-//! program.write(sum)?;
+//! struct Mine;
 //!
-//! let tensor = |len| Layout::new(DType::F32, &[len]).map(View::placeholder);
-//! let job = Draft::new(program, &[2, 3, 8])
-//!     .reads([Access::new(0, 0, &[24, 8, 1]), Access::new(1, 0, &[0, 0, 1])])
-//!     .writes([Access::new(0, 0, &[24, 8, 1])])
-//!     .check(&[tensor(48)?, tensor(8)?], &[tensor(48)?])?;
-//! assert_eq!((job.kind(), job.shape()), (Kind::Elementwise, &[6, 8][..]));
-//! # Ok::<(), attn_api::Error>(())
+//! impl FusionBackend for Mine {
+//!     fn plan(&self, job: &Job) -> attn_api::Result<PreparedJob> {
+//!         // Compile `job.program()` here, once for each `job.signature()`.
+//!         let source = format!("{:#?}", job.program().steps());
+//!         Ok(PreparedJob::new(job, source.into(), |call: FusedCall<'_, '_>| {
+//!             // Launch it here, over `call.job().shape()`.
+//!             Ok(())
+//!         }))
+//!     }
+//! }
 //! ```
 
 mod access;
 mod draft;
+#[doc(hidden)]
 pub mod gpu;
 mod job;
 mod linear;
 mod plan;
 mod program;
-mod rates;
 
-pub use access::{Access, part_of, part_of_mut};
-pub use draft::Draft;
+pub use access::Access;
 pub use job::{Job, Kind, Level, Signature};
-pub use linear::Linear;
-pub use plan::{FusedCall, FusedKernel, FusedPlan, FusionBackend, PreparedJob};
+pub use plan::{FusedCall, FusedKernel, FusionBackend, PreparedJob};
 pub use program::{Activation, Program, Reduction, Step};
-pub use rates::Rates;
+// For the engine and our own backends.
+#[doc(hidden)]
+pub use {
+    access::{part_of, part_of_mut},
+    draft::Draft,
+    linear::Linear,
+    plan::FusedPlan,
+};
 
 /// Axes of a job, once those that can be are merged.
 pub const MAX_AXES: usize = 6;

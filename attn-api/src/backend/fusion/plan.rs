@@ -28,7 +28,7 @@ pub trait FusionBackend: Send + Sync {
     }
 }
 
-/// The part of a [`FusedPlan`] that a backend supplies. Closures implement it.
+/// What runs one planned job. Closures implement it.
 pub trait FusedKernel: Send + 'static {
     /// Runs or enqueues the job, with no compilation, device allocation or wait. It makes every
     /// write and touches no other element. Equal calls give equal bits.

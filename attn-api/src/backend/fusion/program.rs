@@ -98,11 +98,13 @@ pub struct Program {
 
 impl Program {
     /// A program with no steps.
+    #[doc(hidden)]
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Appends a step, or finds an equal one.
+    #[doc(hidden)]
     pub fn push(&mut self, step: Step) -> Result<NodeId> {
         if let Some(known) = self.steps.iter().position(|&known| known == step) {
             return Ok(NodeId(known as u16));
@@ -115,6 +117,7 @@ impl Program {
     }
 
     /// Makes a float or an integer the value of the job's next write.
+    #[doc(hidden)]
     pub fn write(&mut self, value: NodeId) -> Result<()> {
         limits::check("the number of writes in a fused job", self.results.len() + 1, MAX_WRITES)?;
         if !matches!(self.types.get(value.index()), Some(Type::F32 | Type::I32)) {
@@ -179,6 +182,7 @@ impl Program {
     /// The function that computes a step from its [`inputs`](Step::inputs), named as a
     /// [`Dialect`](crate::ir::Dialect)'s are: `op_add_f32`, `op_select_i32`, `op_gelutanh_f32`,
     /// `op_round_bf16`. Leaves, gathers and reductions have none.
+    #[doc(hidden)]
     pub fn function(&self, step: Step) -> Option<String> {
         let (name, input) = match step {
             Step::Unary(op, a) => (format!("{op:?}"), a),
