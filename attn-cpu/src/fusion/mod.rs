@@ -113,7 +113,7 @@ fn run_tiles(simd: impl Threaded, job: &Job, schedule: &Schedule, tensors: &Tens
     let tiles = job.rows() / run * down * across;
     // An item's first tile is not prefetched, so a large job has long items.
     let per_item = POINTS_PER_ITEM.div_ceil(width * height);
-    let per_item = per_item.max(tiles / (ITEMS_PER_THREAD * rayon::current_num_threads()));
+    let per_item = per_item.max(tiles / (ITEMS_PER_THREAD * threads::available()));
     let items = tiles.div_ceil(per_item);
     threads::share(items, items, &|queue| {
         scratch::with_buffers([machine::words(schedule)], |[words]| {
