@@ -136,6 +136,8 @@ fn weigh(sizes: &Sizes, table: Table<'_>, [queries, keys]: [&[f32]; 2], logits: 
             let key =
                 &keys[(table.word(slots + block) * (heads / group) + kv_head) * planes * pitch..];
             let (low, high) = (&key[..pitch], &key[(planes - 1) * pitch..][..pitch]);
+            // A negative scale makes the least product the highest score.
+            let (low, high) = if sizes.scale < 0.0 { (high, low) } else { (low, high) };
             found.extend(
                 rows.clone()
                     .map(|row| sizes.scale * bound(&queries[row * pitch..][..pitch], low, high)),

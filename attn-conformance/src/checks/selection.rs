@@ -99,6 +99,8 @@ pub(super) fn add(checks: &mut Checks) {
     add("mass/heads_off", &[InactiveHeads], by_group, &[BF16], heads_off, Ok);
     add("mass/paged", &[Paged], mass(0.8, 32), &[BF16], prefill, |case| Ok(case.paged(7)));
     add("pages/unpaged", &[], pages(9), &[F32, BF16], decode, Ok);
+    add("mass/negative_scale", &[], mass(0.8, 32), &[BF16], prefill, |case| Ok(case.scale(-0.2)));
+    add("pages/negative_scale", &[], pages(9), &[BF16], decode, |case| Ok(case.scale(-0.2)));
     add("pages/all", &[], pages(138), &[BF16], decode, Ok);
     add("pages/int8", &[Paged, QuantisedKeys], pages(9), &[F16], decode, |case| {
         case.paged(16).quantised(I8)
@@ -218,11 +220,12 @@ impl Row<'_> {
         let factor = factors.map_or(1.0, |[q, k, _]| {
             q.at(&[self.sequence, head]) * k.at(&[self.sequence, kv_head])
         });
+        let scale = options.scale.map_or((size as f64).sqrt().recip(), f64::from);
         let term = |feature| {
             let query = self
                 .rows()
                 .map(|row| case.q.at(&[queries.batch, head, queries.start + row, feature]));
-            let query = query.sum::<f64>() / self.rows().len() as f64;
+            let query = scale * query.sum::<f64>() / self.rows().len() as f64;
             let products = self.keys(block).map(|key| {
                 let at = |feature| [keys.batch, kv_head, keys.start + key, feature];
                 let scale = options.kv_scales.as_ref().map_or(1.0, |[scales, _]| scales.at(&at(0)));
@@ -233,7 +236,7 @@ impl Row<'_> {
                 Rule::Pages { .. } => products.fold(f64::NEG_INFINITY, f64::max),
             }
         };
-        (0..size).map(term).sum::<f64>() * factor / (size as f64).sqrt()
+        (0..size).map(term).sum::<f64>() * factor
     }
 
     /// Counts the candidates that were dropped.

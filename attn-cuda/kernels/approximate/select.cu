@@ -96,9 +96,11 @@ weigh(const Sizes sizes, const int* __restrict__ table, const float4* __restrict
         const int member = panel[1] + min(n, members - 1);
         rows[n] = member / sizes.group * sizes.heads + kv_head * sizes.group + member % sizes.group;
     }
+    // A negative scale makes the least product the highest score.
+    const int last_plane = (PLANES - 1) * quads, low_plane = sizes.scale < 0 ? last_plane : 0;
 #pragma unroll 2
     for (int quad = threadIdx.x % WEIGH_LANES; quad < quads; quad += WEIGH_LANES) {
-        const float4 low = key[quad], high = key[(PLANES - 1) * quads + quad];
+        const float4 low = key[low_plane + quad], high = key[last_plane - low_plane + quad];
         UNROLL for (int n = 0; n < PANEL_MEMBERS; ++n) {
             const float4 q = queries[rows[n] * quads + quad];
             sums[n] += q.x * (q.x > 0 ? high.x : low.x);

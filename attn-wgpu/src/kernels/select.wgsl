@@ -116,6 +116,9 @@ fn run(index: u32, thread: u32) {
     let kv_head = table[panel];
     let members = table[panel + 2u];
     let quads = call.pitch / 4u;
+    // A negative scale makes the least product the highest score.
+    let last_plane = (call.planes - 1u) * quads;
+    let low_plane = select(0u, last_plane, call.scale < 0.0);
     var rows: array<u32, PANEL_MEMBERS>;
     for (var n = 0u; n < PANEL_MEMBERS; n++) { // unroll
         let member = table[panel + 1u] + min(n, members - 1u);
@@ -126,8 +129,8 @@ fn run(index: u32, thread: u32) {
         let key = (slot * (call.heads / call.group) + kv_head) * call.planes * quads;
         var sums = array<f32, PANEL_MEMBERS>();
         for (var quad = 0u; quad < quads; quad++) {
-            let low = keys[key + quad];
-            let high = keys[key + (call.planes - 1u) * quads + quad];
+            let low = keys[key + low_plane + quad];
+            let high = keys[key + last_plane - low_plane + quad];
             for (var n = 0u; n < PANEL_MEMBERS; n++) { // unroll
                 let query = queries[rows[n] * quads + quad];
                 sums[n] += dot(query, select(low, high, query > vec4(0.0)));

@@ -8,7 +8,8 @@
 //!    active head, it writes their mean, or their minimum and then their maximum, to
 //!    `summaries[slot][head][plane][..pitch]`, with zeros after the features.
 //! 2. **Weigh.** For each member and key block of each [`PANEL`], it writes
-//!    `scale * sum(max(q * first plane, q * last plane))` to `logits[query slot][head][block]`.
+//!    `sum(max(scale * q * first plane, scale * q * last plane))` to
+//!    `logits[query slot][head][block]`. The scale may be negative.
 //! 3. **Pick.** For each [`ROW`], a candidate's weight is the sum, over the row's active heads, of the
 //!    softmax of their logits over the candidates. The first candidate and the near ones are kept.
 //!    The others join them, heaviest and then latest first, until the kept weights reach `target`

@@ -129,7 +129,9 @@ impl Selector {
     ) -> Result<u64> {
         let call = self.check(attention, q, k)?;
         self.check_keep(&keep.as_view(), keep_shape(&call.problem, &self.rule)?)?;
-        self.run(&call, Some(&candidates), keep)
+        // A problem leaves an unusual scale, such as a negative one, to its score program.
+        let scale = attention.options.scale.unwrap_or(call.problem.scale());
+        self.run(&call, Some((&candidates, scale)), keep)
     }
 
     /// Brings the key bounds up to date with a call that chooses nothing, such as a prefill. A rule
@@ -186,9 +188,10 @@ impl Selector {
     fn run(
         &mut self,
         call: &Call<'_>,
-        candidates: Option<Finder<'_>>,
+        choice: Option<(Finder<'_>, f32)>,
         mut keep: ViewMut<'_>,
     ) -> Result<u64> {
+        let (candidates, scale) = choice.unzip();
         let problem = &call.problem;
         let serves = |last: &Uploaded| {
             let planned = last.serves.as_ref().filter(|_| candidates.is_some());
@@ -210,7 +213,7 @@ impl Selector {
         let rows = [(call.q(), *problem.q()), (call.k(), *problem.k())];
         let [queries, keys, logits] = self.buffers.each_mut().map(Tensor::view_mut);
         self.backend.select_blocks(SelectionCall {
-            sizes: Sizes { scale: problem.scale(), ..lists.sizes },
+            sizes: Sizes { scale: scale.unwrap_or(1.0), ..lists.sizes },
             sides: [0, 1].map(|side| Side {
                 rows: rows[side],
                 scales: scales(side),
