@@ -19,7 +19,7 @@ thread_local! {
 
 pub(crate) fn with_plans<T>(run: impl FnOnce(&mut PlanCache) -> Result<T>) -> Result<T> {
     // Taken, not borrowed: a rayon worker that waits for this call may start another one.
-    let mut plans = PLANS.take().unwrap_or_else(|| PlanCache::new(CACHED_PLANS));
+    let mut plans = PLANS.take().unwrap_or_else(|| PlanCache::for_layers(CACHED_PLANS));
     let result = run(&mut plans);
     PLANS.set(Some(plans));
     result

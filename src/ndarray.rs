@@ -22,7 +22,7 @@ pub type Attention<'a> = attn_api::Attention<View<'a>>;
 /// Runs an [`Attention`] on arrays. `q` is `[B, Hq, Lq, D]`, `k` is `[B, Hkv, Lk, D]`, `v` is
 /// `[B, Hkv, Lk, Dv]`, and the output is `[B, Hq, Lq, Dv]`.
 ///
-/// Each thread keeps its last few plans, so layers that repeat a problem plan it once.
+/// Each thread keeps its recent plans, so layers that repeat a problem plan it once.
 pub trait Forward: sealed::Sealed {
     /// The output, in standard layout.
     fn forward<T: Element>(

@@ -53,7 +53,11 @@ fn queue_of<'a>(device: &CudaDevice, queues: &'a mut VecDeque<Queue>) -> Result<
     }
     let lender = Lender::Cuda(Stream::new(device)?);
     queues.truncate(CACHED_DEVICES - 1);
-    queues.push_front(Queue { device: device.id(), plans: PlanCache::new(CACHED_PLANS), lender });
+    queues.push_front(Queue {
+        device: device.id(),
+        plans: PlanCache::for_layers(CACHED_PLANS),
+        lender,
+    });
     Ok(&mut queues[0])
 }
 

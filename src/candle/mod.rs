@@ -61,7 +61,7 @@ pub type Attention = attn_api::Attention<Tensor>;
 /// computed is an error from `backward`. [`cause`] gives a refusal its type back.
 pub trait Forward: sealed::Sealed {
     /// The output of the fused kernel, on the CPU, or on the device's stream for CUDA. Nothing is
-    /// copied, and each thread keeps its last few plans so that layers share them.
+    /// copied, and each thread keeps its recent plans so that layers share them.
     ///
     /// Where `q` is a transposed `[B, L, H, D]` tensor the output is too, so that
     /// `y.transpose(1, 2)?.reshape(..)` is free. Otherwise it is contiguous.

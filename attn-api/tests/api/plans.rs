@@ -154,3 +154,24 @@ fn the_cache_keeps_the_most_recent_plans_of_each_backend() {
     run(&other, every(2)).unwrap();
     assert_eq!(other_spy.plans(), 1);
 }
+
+#[test]
+fn a_cache_for_layers_keeps_a_plan_for_each_mask_until_the_sizes_change() {
+    let (spy, backend) = Spy::with_workspace(0);
+    let mut cache = PlanCache::for_layers(NonZeroUsize::new(2).unwrap());
+    let mut run =
+        |attention: Options| spied(whole, |t| cache.run(&backend, &attention, t)).unwrap();
+    for layer in (2..32).chain(2..32) {
+        run(every(layer));
+    }
+    assert_eq!(spy.plans(), 30);
+    for layer in [2, 3] {
+        run(every(layer).kv_lens(&[3]));
+    }
+    run(every(31));
+    assert_eq!(spy.plans(), 33, "plans for another length were kept");
+    for layer in (100..400).chain([100]) {
+        run(every(layer));
+    }
+    assert_eq!(spy.plans(), 334, "the cache has no bound");
+}
