@@ -254,12 +254,14 @@ impl Choice {
     }
 
     /// Records what the kernel spends beside its products.
+    #[doc(hidden)]
     pub fn with_costs(mut self, costs: crate::TileCosts) -> Self {
         self.costs = costs;
         self
     }
 
     /// What the kernel spends beside its products.
+    #[doc(hidden)]
     pub fn costs(&self) -> crate::TileCosts {
         self.costs
     }

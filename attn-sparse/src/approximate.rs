@@ -111,6 +111,7 @@ impl Selector {
     }
 
     /// The shape of a call's [mask](Self::mask).
+    #[doc(hidden)]
     pub fn mask_shape(
         &self,
         attention: &Attention<View<'_>>,
@@ -122,6 +123,7 @@ impl Selector {
 
     /// [`select`](Self::select) into row-major booleans of your own, of the
     /// [mask's shape](Self::mask_shape). It gives the block size to pass on with them.
+    #[doc(hidden)]
     pub fn select_into(
         &mut self,
         attention: &Attention<View<'_>>,

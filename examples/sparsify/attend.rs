@@ -1,12 +1,12 @@
 //! Each kind of attention, on the backend that was asked for.
 
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 use attn_kit::approximate::{Selection, Selector};
-use attn_kit::heads::{HeadTable, Meter, Statistics, Work};
+use attn_kit::heads::{HeadTable, Meter, Statistics};
 use attn_kit::{Attention, AttentionBackend, DType, Tensor, Tensors, View};
 
 use crate::model::Model;
@@ -37,37 +37,25 @@ impl Layer {
         self.inputs.each_ref().map(Tensor::view)
     }
 
-    /// The tensors of the whole text, or of the step that decodes its last token.
-    fn tensors(&mut self, is_decode: bool) -> attn_kit::Result<([View<'_>; 2], Tensors<'_>)> {
+    /// The tensors of a call that has these queries, and the keys up to the last of them.
+    pub fn tensors(
+        &mut self,
+        rows: Range<usize>,
+    ) -> attn_kit::Result<([View<'_>; 2], Tensors<'_>)> {
         let [q, k, v] = self.inputs.each_ref().map(Tensor::view);
-        let tokens = q.layout().shape()[2];
-        let (first, rows) = if is_decode { (tokens - 1, 1) } else { (0, tokens) };
-        let q = q.narrow(2, first, rows)?;
-        Ok(([q, k], Tensors::new(q, k, v, self.out.view_mut().narrow(2, first, rows)?)))
+        let q = q.narrow(2, rows.start, rows.len())?;
+        let (k, v) = (k.narrow(2, 0, rows.end)?, v.narrow(2, 0, rows.end)?);
+        Ok(([q, k], Tensors::new(q, k, v, self.out.view_mut().narrow(2, rows.start, rows.len())?)))
     }
 
-    /// The median time of attention and any selection, and the plan's work.
-    pub fn time(
-        &mut self,
-        backend: &Backend,
-        (sparsity, index): (&Sparsity, usize),
-        is_decode: bool,
-        repeats: usize,
-    ) -> Result<(Duration, Work)> {
-        let (attention, mut selector) = sparsity.prepare(backend, index)?;
-        // This selection also computes the key bounds, which a decode loop has from earlier steps.
-        let ([q, k], tensors) = self.tensors(is_decode)?;
-        let mut plan = selected(&attention, &mut selector, q, k)?.plan(backend, tensors)?;
-        let mut times = backend.time(repeats, &mut || {
-            let ([q, k], tensors) = self.tensors(is_decode)?;
-            plan.run(&selected(&attention, &mut selector, q, k)?, tensors)
-        })?;
-        times.sort();
-        Ok((times[repeats / 2], Work::of(&plan)?))
+    /// The last output, for the model to go on with.
+    pub fn output(&self) -> Result<candle_core::Tensor> {
+        let (values, layout) = (self.out.to_vec::<f32>().wait()?, self.out.layout());
+        Ok(candle_core::Tensor::from_vec(values, layout.shape(), &candle_core::Device::Cpu)?)
     }
 }
 
-fn selected<'a>(
+pub fn selected<'a>(
     attention: &Attention<View<'a>>,
     selector: &'a mut Option<Selector>,
     q: View<'_>,
@@ -88,7 +76,7 @@ pub struct Score {
 }
 
 impl Sparsity {
-    fn prepare(
+    pub fn prepare(
         &self,
         backend: &Backend,
         layer: usize,
@@ -113,13 +101,12 @@ impl Sparsity {
         let x = model.layers_from(0, model.embed(tokens)?, |index, qkv| {
             let (mut layer, (attention, mut selector)) =
                 (Layer::new(backend, &qkv)?, self.prepare(backend, index)?);
-            let ([q, k], tensors) = layer.tensors(false)?;
+            let ([q, k], tensors) = layer.tensors(0..tokens.len())?;
             meter.run(backend, &selected(&attention, &mut selector, q, k)?, tensors)?;
             density += selector.map_or(Ok(1.0), |selector| selector.density().wait())?
                 / model.layers() as f64;
             on_layer();
-            let out = layer.out.to_vec::<f32>().wait()?;
-            Ok(candle_core::Tensor::from_vec(out, qkv[0].shape(), qkv[0].device())?)
+            layer.output()
         })?;
         Ok(Score {
             perplexity: model.perplexity(&x, tokens)?,

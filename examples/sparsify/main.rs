@@ -17,17 +17,16 @@ mod calibrate;
 mod common;
 mod model;
 mod report;
+mod timing;
 
 use std::fs;
 use std::io::Write;
-use std::num::NonZeroUsize;
-use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::PathBuf;
 
 use anyhow::{Context, Error, Result, ensure};
 use attn_kit::approximate::Selection;
-use attn_kit::candle::{Attention, Forward};
-use attn_kit::heads::{HeadTable, Savings, Workload};
+use attn_kit::heads::{HeadTable, Workload};
 use attn_kit::profile::Profile;
 use attn_kit::registry;
 use candle_core::{DType, Device};
@@ -36,10 +35,10 @@ use clap::{Parser, ValueEnum};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokenizers::Tokenizer;
 
-use attend::{Backend, Layer, Score, Sparsity};
+use attend::{Backend, Score, Sparsity};
 use common::ModelFiles;
 use model::Model;
-use report::{Point, Results, Series, Timing};
+use report::{Point, Results, Scored, Series};
 
 /// Shares of the dense scores, for head tables.
 const BUDGETS: [f64; 5] = [0.7, 0.55, 0.4, 0.25, 0.1];
@@ -48,12 +47,10 @@ const SHARES: [f64; 5] = [0.98, 0.95, 0.9, 0.8, 0.5];
 /// Pages kept, for decode.
 const PAGES: [f64; 3] = [32.0, 16.0, 6.0];
 const BLOCK: usize = 64;
-/// A decode step is so short that it is timed this many times as often.
-const DECODE_REPEATS: usize = 15;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Stage {
-    /// Write profile.json
+    /// Write profile.json, and start results.json afresh
     Calibrate,
     /// Read the profile, and write each perplexity to results.json
     Score,
@@ -85,11 +82,11 @@ struct Arguments {
     /// The stages to run. Each starts from the files of the one before
     #[arg(long, value_enum, value_delimiter = ',', default_value = "calibrate,score,time")]
     stage: Vec<Stage>,
-    /// Time only the layers from START up to END, and keep the others' saved times
-    #[arg(long, num_args = 2, value_names = ["START", "END"], action = clap::ArgAction::Set)]
-    layers: Vec<usize>,
-    /// How many times each layer is timed
+    /// How many random tables are scored at each budget. The best of them is shown
     #[arg(long, default_value = "3")]
+    shuffles: NonZeroU64,
+    /// How many times each layer is timed
+    #[arg(long, default_value = "1")]
     repeats: NonZeroUsize,
 }
 
@@ -110,39 +107,44 @@ fn main() -> Result<()> {
     let config = files.config::<LlamaConfig>()?.into_config(false);
     let model = Model::load(&files.weights(DType::F32, &Device::Cpu)?, &config, count)?;
     let (layers, heads) = (model.layers(), model.heads);
-    let timed = if let [start, end] = arguments.layers[..] { start..end } else { 0..layers };
-    ensure!(
-        !timed.is_empty() && timed.end <= layers,
-        "--layers must be a range within 0 to {layers}"
-    );
 
     let (study, out) = (Study { model, backend }, &arguments.out);
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
-    let [profile_path, results_path, plot_path] =
-        ["profile.json", "results.json", "plot.svg"].map(|name| out.join(name));
-    if arguments.stage.contains(&Stage::Calibrate) {
-        study.calibrate(&sample)?.save(&profile_path)?;
+    let (profile_path, runs) = (out.join("profile.json"), |stage| arguments.stage.contains(&stage));
+    let calibrated = Results::new(&arguments.model, sample.clone());
+    if runs(Stage::Calibrate) {
+        let profile = study.calibrate(&sample)?;
+        profile.save(&profile_path)?;
+        calibrated.save(out)?;
+        if !runs(Stage::Score) && !runs(Stage::Time) {
+            return Ok(());
+        }
     }
-    if arguments.stage.iter().all(|&stage| stage == Stage::Calibrate) {
-        return Ok(());
-    }
+
+    let mut results = Results::load(out)?;
+    ensure!(
+        (&results.model, &results.sample) == (&calibrated.model, &calibrated.sample),
+        "{} was calibrated for another model, text or number of tokens; run `--stage calibrate`",
+        out.display()
+    );
     let profile = Profile::load(&profile_path, layers, heads)?;
-    let subject = format!("{}, {count} tokens", arguments.model);
-    if arguments.stage.contains(&Stage::Score) {
-        let points = study.score_all(&profile, &held_out)?;
-        let results = Results { subject: subject.clone(), device: None, points };
-        replace(&results_path, &serde_json::to_string_pretty(&results)?)?;
+    let tables = BUDGETS.iter().map(|&budget| Ok(profile.table(&label(budget), 0)?.to_string()));
+    let scored = Some(Scored { tokens: held_out.clone(), tables: tables.collect::<Result<_>>()? });
+    if runs(Stage::Score) {
+        let points = study.score_all(&profile, &held_out, arguments.shuffles.get())?;
+        results = Results { scored, points, ..calibrated };
+        results.save(out)?;
+    } else {
+        ensure!(
+            results.scored == scored,
+            "{} has no scores for this text and profile; run `--stage score`",
+            out.display()
+        );
     }
-    let saved = fs::read(&results_path)
-        .map_err(Error::from)
-        .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?));
-    let mut results: Results =
-        saved.with_context(|| format!("cannot read {}", results_path.display()))?;
-    ensure!(results.subject == subject, "the saved results are for {}", results.subject);
-    if arguments.stage.contains(&Stage::Time) {
-        study.time(&mut results, &profile, &held_out, timed, arguments.repeats.get())?;
-        replace(&results_path, &serde_json::to_string_pretty(&results)?)?;
-        replace(&plot_path, &results.to_svg()?)?;
+    if runs(Stage::Time) {
+        study.time(&mut results.points, &profile, &held_out, arguments.repeats.get())?;
+        results.device = Some(study.backend.device());
+        results.save(out)?;
     }
     Ok(writeln!(std::io::stdout(), "\n{results}\nThe files are in {}.", out.display())?)
 }
@@ -166,13 +168,6 @@ fn read_tokens(
     Ok(encoded.get_ids()[..count].into())
 }
 
-fn replace(path: &Path, text: &str) -> Result<()> {
-    let draft = path.with_extension("draft");
-    fs::write(&draft, text)
-        .and_then(|()| fs::rename(&draft, path))
-        .with_context(|| format!("cannot write {}", path.display()))
-}
-
 fn progress(what: &str, steps: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg:24} {wide_bar} {pos}/{len}, {eta} left");
     let bar = ProgressBar::new(steps as u64).with_style(style.expect("the template is valid"));
@@ -183,13 +178,16 @@ fn label(budget: f64) -> String {
     format!("budget {budget}")
 }
 
-fn sparsity(profile: &Profile, series: Series, setting: f64) -> Result<Sparsity> {
-    let [layers, heads] = profile.shape();
+/// `seed` deals the random heads.
+fn sparsity(profile: &Profile, series: Series, setting: f64, seed: u64) -> Result<Sparsity> {
+    let (layers, heads) = (profile.layers(), profile.heads());
     let calibrated = || profile.table(&label(setting), 0).cloned();
     Ok(match series {
         Series::Dense | Series::DenseDecode => Sparsity::Heads(HeadTable::full(layers, heads)?),
         Series::Calibrated => Sparsity::Heads(calibrated()?),
-        Series::Random => Sparsity::Heads(calibrated()?.shuffled(setting.to_bits())),
+        Series::Random => {
+            Sparsity::Heads(calibrated()?.shuffled(setting.to_bits().wrapping_add(seed)))
+        }
         Series::TopMass => {
             Sparsity::Content(Selection::top_mass(setting as f32, BLOCK).nearby(2 * BLOCK))
         }
@@ -205,7 +203,7 @@ impl Study {
         sparsity.score(&self.backend, &self.model, tokens, || bar.inc(1))
     }
 
-    fn score_all(&self, profile: &Profile, tokens: &[u32]) -> Result<Vec<Point>> {
+    fn score_all(&self, profile: &Profile, tokens: &[u32], shuffles: u64) -> Result<Vec<Point>> {
         let curves = [
             (Series::Dense, &[1.0][..]),
             (Series::Calibrated, &BUDGETS),
@@ -218,66 +216,38 @@ impl Study {
         for (series, setting) in
             curves.into_iter().flat_map(|(series, all)| all.iter().map(move |&one| (series, one)))
         {
-            let times = vec![None; self.model.layers()];
             if series == Series::DenseDecode {
-                points.push(Point { series, times, ..points[0] });
+                points.push(Point { series, ..points[0] });
                 continue;
             }
-            let (name, sparsity) =
-                (format!("{} {setting}", series.name()), sparsity(profile, series, setting)?);
-            let Score { perplexity, density, statistics } = self.score(&name, &sparsity, tokens)?;
-            let (kept, detail) = match sparsity {
-                Sparsity::Heads(table) => {
-                    (table.cost(Workload::Causal(tokens.len())), statistics.to_string())
-                }
-                Sparsity::Content(_) => {
-                    (density, format!("{:.1}% of blocks kept", 100.0 * density))
-                }
-            };
-            eprintln!("{name}: perplexity {perplexity:.3}; {detail}");
-            points.push(Point { series, setting, perplexity, kept, times });
+            let seeds = 0..if series == Series::Random { shuffles } else { 1 };
+            let tried =
+                seeds.map(|seed| self.score_point(profile, (series, setting, seed), tokens));
+            let mut tried = tried.collect::<Result<Vec<_>>>()?;
+            tried.sort_by(|a, b| a.perplexity.total_cmp(&b.perplexity));
+            let worst = tried[1..].last().map(|point| point.perplexity);
+            points.push(Point { worst, ..tried[0] });
         }
         Ok(points)
     }
 
-    /// Times every point in turn on each layer's dense Q, K and V, so that they share any drift in
-    /// the machine's speed.
-    fn time(
+    fn score_point(
         &self,
-        results: &mut Results,
         profile: &Profile,
+        (series, setting, seed): (Series, f64, u64),
         tokens: &[u32],
-        layers: Range<usize>,
-        repeats: usize,
-    ) -> Result<()> {
-        let device = Some(self.backend.device());
-        for point in &mut results.points {
-            point.times.retain(|_| results.device == device);
-            point.times.resize(self.model.layers(), None);
-        }
-        results.device = device;
-        let (mut x, bar) = (self.model.embed(tokens)?, progress("times", layers.end));
-        for index in 0..layers.end {
-            x = self.model.layer(index, &x, |qkv| {
-                let (mut layer, mut dense) = (Layer::new(&self.backend, &qkv)?, None);
-                for point in results.points.iter_mut().filter(|_| layers.contains(&index)) {
-                    let sparsity = sparsity(profile, point.series, point.setting)?;
-                    let is_decode = point.series.baseline() == Series::DenseDecode;
-                    let repeats =
-                        if is_decode { repeats.saturating_mul(DECODE_REPEATS) } else { repeats };
-                    let (time, work) =
-                        layer.time(&self.backend, (&sparsity, index), is_decode, repeats)?;
-                    let (dense_time, dense_work) = *dense.get_or_insert((time, work));
-                    let is_table = matches!(point.series, Series::Calibrated | Series::Random);
-                    let estimate = Savings::new(dense_work, work).sparse_time(dense_time);
-                    let (seconds, estimate) =
-                        (time.as_secs_f64(), is_table.then_some(estimate.as_secs_f64()));
-                    point.times[index] = Some(Timing { seconds, estimate });
-                }
-                bar.inc(1);
-                Ok(Attention::new().causal().forward(&qkv[0], &qkv[1], &qkv[2])?)
-            })?;
-        }
-        Ok(())
+    ) -> Result<Point> {
+        let name = format!("{} {setting}", series.name());
+        let sparsity = sparsity(profile, series, setting, seed)?;
+        let Score { perplexity, density, statistics } = self.score(&name, &sparsity, tokens)?;
+        let (kept, detail) = match sparsity {
+            Sparsity::Heads(table) => {
+                (table.cost(Workload::Causal(tokens.len())), statistics.to_string())
+            }
+            Sparsity::Content(_) => (density, format!("{:.1}% of blocks kept", 100.0 * density)),
+        };
+        eprintln!("{name}: perplexity {perplexity:.3}; {detail}");
+        let (worst, seconds, estimate) = (None, None, None);
+        Ok(Point { series, setting, seed, perplexity, worst, kept, seconds, estimate })
     }
 }

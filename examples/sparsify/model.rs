@@ -6,8 +6,8 @@ use candle_nn::rotary_emb::{rope, rope_slow};
 use candle_nn::{Embedding, Linear, RmsNorm, VarBuilder, embedding, linear_no_bias, ops, rms_norm};
 use candle_transformers::models::llama::Config;
 
-/// Positions whose logits are held at once.
-const LOGIT_ROWS: usize = 512;
+/// Positions whose logits are held at once: few enough for the allocator to reuse their memory.
+const LOGIT_ROWS: usize = 160;
 
 pub struct Model {
     embedding: Embedding,

@@ -1,7 +1,10 @@
 //! The results, as a file, a table and a plot.
 
 use std::fmt::{self, Write};
+use std::fs;
+use std::path::Path;
 
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -35,54 +38,76 @@ impl Series {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Point {
     pub series: Series,
     /// The budget, the share of the mass, or the pages.
     pub setting: f64,
+    /// Which shuffle the random heads are.
+    pub seed: u64,
     pub perplexity: f64,
+    /// The perplexity of the worst of several shuffles.
+    pub worst: Option<f64>,
     /// The share of the causal scores or blocks that it kept.
     pub kept: f64,
-    /// For each layer that has been timed.
-    pub times: Vec<Option<Timing>>,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Timing {
-    pub seconds: f64,
+    /// Of all layers: for the whole text, or in decode for its mean token.
+    pub seconds: Option<f64>,
     /// From the dense time and the work lists, for head tables.
     pub estimate: Option<f64>,
 }
 
-impl Point {
-    fn total(&self, part: impl Fn(Timing) -> Option<f64>) -> Option<f64> {
-        self.times.iter().map(|timing| part((*timing)?)).sum()
-    }
-
-    fn seconds(&self) -> Option<f64> {
-        self.total(|timing| Some(timing.seconds))
-    }
+/// What the perplexities are of.
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct Scored {
+    pub tokens: Vec<u32>,
+    pub tables: Vec<String>,
 }
 
+/// It holds each stage's inputs, so that a later stage cannot go on from those of another run.
 #[derive(Serialize, Deserialize)]
 pub struct Results {
-    /// The model and the text's length.
-    pub subject: String,
+    pub model: String,
     /// What the times are for.
     pub device: Option<String>,
     pub points: Vec<Point>,
+    /// The tokens that the profile was calibrated on.
+    pub sample: Vec<u32>,
+    pub scored: Option<Scored>,
+}
+
+fn replace(path: &Path, text: &str) -> Result<()> {
+    let draft = path.with_extension("draft");
+    fs::write(&draft, text)
+        .and_then(|()| fs::rename(&draft, path))
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 impl Results {
+    pub fn new(model: &str, sample: Vec<u32>) -> Self {
+        Self { model: model.into(), device: None, points: Vec::new(), sample, scored: None }
+    }
+
+    pub fn load(folder: &Path) -> Result<Self> {
+        let path = folder.join("results.json");
+        let read = || -> Result<Self> { Ok(serde_json::from_slice(&fs::read(&path)?)?) };
+        read().with_context(|| format!("cannot read {}; run `--stage calibrate`", path.display()))
+    }
+
+    /// The plot is written with them, and is empty until they have times.
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        replace(&folder.join("results.json"), &serde_json::to_string_pretty(self)?)?;
+        replace(&folder.join("plot.svg"), &self.to_svg()?)
+    }
+
     /// The rise in perplexity in percent, and the share of the dense time.
     fn relative(&self, point: &Point) -> (Option<f64>, Option<f64>) {
         let dense = self.points.iter().find(|dense| dense.series == point.series.baseline());
         let rise = dense.map(|dense| 100.0 * (point.perplexity / dense.perplexity - 1.0));
-        (rise, dense.and_then(|dense| Some(point.seconds()? / dense.seconds()?)))
+        (rise, dense.and_then(|dense| Some(point.seconds? / dense.seconds?)))
     }
 
     /// Perplexity against measured time. The vertical axis is linear near 0, and then logarithmic.
-    pub fn to_svg(&self) -> Result<String, fmt::Error> {
+    fn to_svg(&self) -> Result<String, fmt::Error> {
         const CURVES: [(Series, &str); 4] = [
             (Series::Calibrated, "#0072b2"),
             (Series::Random, "#999999"),
@@ -155,37 +180,26 @@ impl Results {
 
 impl fmt::Display for Results {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(
-            f,
-            "{}; times on {}\n",
-            self.subject,
-            self.device.as_deref().unwrap_or("nothing yet")
-        )?;
-        writeln!(
-            f,
-            "| Attention         | Setting | Kept | Perplexity |     Change | Time, ms | Estimate, ms | Speed-up |"
-        )?;
-        writeln!(
-            f,
-            "|-------------------|--------:|-----:|-----------:|-----------:|---------:|-------------:|---------:|"
+        let (tokens, device) = (self.sample.len(), self.device.as_deref().unwrap_or("nothing yet"));
+        writeln!(f, "{}, {tokens} tokens; times on {device}\n", self.model)?;
+        f.write_str(
+            "| Attention         | Setting | Kept | Perplexity |    Change | Worst shuffle | Time, ms | Estimate, ms | Speed-up |\n\
+             |-------------------|--------:|-----:|-----------:|----------:|--------------:|---------:|-------------:|---------:|\n",
         )?;
         for point in &self.points {
-            let Point { series, setting, perplexity, kept, .. } = point;
-            let (rise, share) = self.relative(point);
+            let Point { series, setting, perplexity, kept, .. } = *point;
+            let (name, (rise, share)) = (series.name(), self.relative(point));
             let setting =
-                if *series == series.baseline() { String::new() } else { setting.to_string() };
+                if series == series.baseline() { String::new() } else { setting.to_string() };
             let rise = rise.map_or(String::new(), |rise| format!("{rise:+.2}%"));
+            let worst = point.worst.map_or(String::new(), |worst| format!("{worst:.3}"));
             let speed_up = share.map_or(String::new(), |share| format!("{:.2}", share.recip()));
-            let [time, estimate] =
-                [point.seconds(), point.total(|timing| timing.estimate)].map(|seconds| {
-                    seconds.map_or(String::new(), |seconds| format!("{:.1}", 1e3 * seconds))
-                });
-            write!(
-                f,
-                "| {:17} | {setting:>7} | {kept:.2} | {perplexity:10.3} | {rise:>10} ",
-                series.name()
-            )?;
-            writeln!(f, "| {time:>8} | {estimate:>12} | {speed_up:>8} |")?;
+            let digits = if series.baseline() == Series::DenseDecode { 2 } else { 0 };
+            let [time, estimate] = [point.seconds, point.estimate].map(|seconds| {
+                seconds.map_or(String::new(), |seconds| format!("{:.digits$}", 1e3 * seconds))
+            });
+            write!(f, "| {name:17} | {setting:>7} | {kept:.2} | {perplexity:10.3} | {rise:>9} ")?;
+            writeln!(f, "| {worst:>13} | {time:>8} | {estimate:>12} | {speed_up:>8} |")?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 
 use attn_sparse::heads::HeadTable;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::predictor::Class;
@@ -58,12 +59,12 @@ impl Profile {
             return Err(malformed(format!("it is past the limit of {MOST_BYTES} bytes")));
         }
         let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
-        if is_damaged {
+        // UTF-16 with no byte order mark can pass for UTF-8 that is full of zeros.
+        if is_damaged || text.contains('\0') {
             return Err(malformed(format!("it is not {} text; save it as UTF-8", encoding.name())));
         }
 
-        let header: Header =
-            serde_json::from_str(&text).map_err(|error| malformed(error.to_string()))?;
+        let header: Header = parse(&text).map_err(malformed)?;
         match header.version {
             _ if header.format != FORMAT => {
                 return Err(malformed(format!(
@@ -75,11 +76,10 @@ impl Profile {
             1..=VERSION => {}
             version => return Err(Error::Newer { path: path.into(), version }),
         }
-        let stored: Stored =
-            serde_json::from_str(&text).map_err(|error| malformed(error.to_string()))?;
-        let profile = stored.into_profile().map_err(malformed)?;
+        let profile = parse(&text).and_then(Stored::into_profile).map_err(malformed)?;
         if profile.shape != [layers, heads] {
-            return Err(Error::OtherShape { found: profile.shape, wanted: [layers, heads] });
+            let (found, wanted) = (profile.shape, [layers, heads]);
+            return Err(Error::OtherShape { path: path.into(), found, wanted });
         }
         Ok(profile)
     }
@@ -109,8 +109,22 @@ impl Profile {
     }
 }
 
+/// The parser's own words for a comment or a wrong quote do not say what it met.
+fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+    serde_json::from_str(text).map_err(|error| {
+        if !error.is_syntax() {
+            return error.to_string();
+        }
+        let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+        let rest = &line[line.floor_char_boundary(error.column().saturating_sub(1))..];
+        format!("{error}, at `{rest:.30}`; it must be plain JSON, with no comments")
+    })
+}
+
 impl Stored {
-    fn into_profile(self) -> Result<Profile, String> {
+    fn into_profile(mut self) -> Result<Profile, String> {
+        // In order, each is added at the end.
+        self.tables.sort_by(|a, b| (&a.label, a.first_step).cmp(&(&b.label, b.first_step)));
         let mut profile =
             Profile::new(self.layers, self.heads).map_err(|error| error.to_string())?;
         for StoredTable { label, first_step, last_step, rows } in self.tables {

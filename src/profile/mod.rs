@@ -34,6 +34,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// The system refused to read or write the file.
     #[error("cannot {action} the profile {}: {cause}", path.display())]
+    #[non_exhaustive]
     Io {
         /// `read` or `write`.
         action: &'static str,
@@ -44,6 +45,7 @@ pub enum Error {
     },
     /// The file is not a profile, or contradicts itself.
     #[error("{} is not a valid profile: {reason}", path.display())]
+    #[non_exhaustive]
     Malformed {
         /// The file.
         path: PathBuf,
@@ -52,15 +54,19 @@ pub enum Error {
     },
     /// A later release wrote the file.
     #[error("{} is a profile of version {version}, but this attn-kit reads up to {}; update it", path.display(), file::VERSION)]
+    #[non_exhaustive]
     Newer {
         /// The file.
         path: PathBuf,
         /// Its version.
         version: u64,
     },
-    /// A profile or a table is for a model of another shape.
-    #[error("it is for {} layers of {} heads, but the model has {} layers of {}", found[0], found[1], wanted[0], wanted[1])]
+    /// The file is for a model of another shape.
+    #[error("{} is a profile for {} layers of {} heads, but the model has {} layers of {}", path.display(), found[0], found[1], wanted[0], wanted[1])]
+    #[non_exhaustive]
     OtherShape {
+        /// The file.
+        path: PathBuf,
         /// The layers and heads that it has.
         found: [usize; 2],
         /// Those of the model.
@@ -108,9 +114,11 @@ impl Profile {
         steps: impl RangeBounds<usize>,
         table: HeadTable,
     ) -> Result<Self> {
-        let found = [table.layers(), table.heads()];
-        if found != self.shape {
-            return Err(Error::OtherShape { found, wanted: self.shape });
+        let (own, [layers, heads]) = ([table.layers(), table.heads()], self.shape);
+        if own != self.shape {
+            let own = format!("`{label}` is given {} layers of {} heads", own[0], own[1]);
+            let reason = format!("{own}, but the profile has {layers} layers of {heads}");
+            return invalid("head table", reason);
         }
         let edge = |bound: Bound<&usize>, open, is_end: bool| match bound {
             Bound::Included(&step) => step.saturating_add(is_end.into()),
@@ -136,19 +144,26 @@ impl Profile {
         self.entries.partition_point(|entry| (&*entry.label, entry.steps.start) <= (label, step))
     }
 
+    fn has_label(&self, label: &str) -> bool {
+        self.entries.binary_search_by(|entry| (*entry.label).cmp(label)).is_ok()
+    }
+
     /// Adds a predictor, each of whose labels must have a table.
     pub fn with_predictor(self, predictor: Predictor) -> Result<Self> {
-        if let Some(label) =
-            predictor.labels().iter().find(|&label| self.labels().all(|own| own != label))
-        {
+        if let Some(label) = predictor.labels().iter().find(|label| !self.has_label(label)) {
             return invalid("predictor", format!("its label `{label}` has no table"));
         }
         Ok(Self { predictor: Some(predictor), ..self })
     }
 
-    /// The model's layers and query heads.
-    pub fn shape(&self) -> [usize; 2] {
-        self.shape
+    /// The model's layers.
+    pub fn layers(&self) -> usize {
+        self.shape[0]
+    }
+
+    /// The query heads of one layer.
+    pub fn heads(&self) -> usize {
+        self.shape[1]
     }
 
     /// The labels, in order.
@@ -165,7 +180,7 @@ impl Profile {
     pub fn table(&self, label: &str, step: usize) -> Result<&HeadTable> {
         match self.entries[..self.entries_up_to(label, step)].last() {
             Some(entry) if entry.label == label && step < entry.steps.end => Ok(&entry.table),
-            _ if self.labels().any(|own| own == label) => {
+            _ if self.has_label(label) => {
                 invalid("step", format!("`{label}` has no table for step {step}"))
             }
             _ => {

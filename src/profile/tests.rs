@@ -43,7 +43,11 @@ fn a_version_1_file_reads_and_saves_as_it_was() -> Result<()> {
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
 
     let error = Profile::load(&path, 30, 9).unwrap_err();
-    assert!(matches!(error, Error::OtherShape { found: [2, 3], wanted: [30, 9] }), "{error}");
+    assert!(matches!(error, Error::OtherShape { found: [2, 3], wanted: [30, 9], .. }), "{error}");
+    assert_refused(
+        Profile::load(&path, 30, 9),
+        "profile.json is a profile for 2 layers of 3 heads",
+    );
     Ok(())
 }
 
@@ -52,6 +56,8 @@ fn a_file_as_editors_save_it_is_the_same_profile() -> Result<()> {
     let marked = format!("\u{feff}{}", VERSION_1.replace('\n', "\r\n"));
     let saved = [
         marked.clone().into_bytes(),
+        VERSION_1.trim_end().into(),
+        format!("\n{VERSION_1}\n\n").into_bytes(),
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         VERSION_1.replace("  ", "\t").replace("off 0+16 full", " Off,  0+16, FULL").into_bytes(),
@@ -60,6 +66,9 @@ fn a_file_as_editors_save_it_is_the_same_profile() -> Result<()> {
         assert_eq!(load(bytes)?, load(VERSION_1)?);
     }
     assert_refused(load(encoding_rs::WINDOWS_1252.encode(VERSION_1).0), "save it as UTF-8");
+    let unmarked = VERSION_1.replace('é', "e");
+    let unmarked = Vec::from_iter(unmarked.encode_utf16().flat_map(u16::to_le_bytes));
+    assert_refused(load(unmarked), "save it as UTF-8");
     Ok(())
 }
 
@@ -81,10 +90,16 @@ fn a_bad_file_is_refused_with_its_cause() {
             "`portrait`, invalid head table: layer 0 has an invalid head mode: `4-256`",
         ),
         ("off 0+16 full", "off full", "layer 1 has 3 heads, but layer 0 has 2"),
-        ("\"layers\": 2", "\"layers\": 3", "it is for 2 layers of 3 heads"),
+        ("\"layers\": 2", "\"layers\": 3", "`café` is given 2 layers of 3 heads"),
         ("\"café\",\n      \"bias\"", "\"tea\",\n      \"bias\"", "`tea` has no table"),
         ("-1.0,", "", "it has 1 values, but needs 2"),
         ("\"heads\": 3,", "\"heads\": 3", "line 6"),
+        (
+            "\"heads\": 3,",
+            "\"heads\": 3, // query heads",
+            "at `// query heads`; it must be plain JSON",
+        ),
+        ("\"off full full\"", "\"off full full\",", "trailing comma at line"),
     ];
     for (from, to, cause) in edits {
         assert_refused(load(VERSION_1.replace("\r\n", "\n").replace(from, to)), cause);

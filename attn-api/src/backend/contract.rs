@@ -66,6 +66,7 @@ pub trait AttentionBackend: Send + Sync {
 
     /// Runs or enqueues the steps of a [selection](super::selection), and may compile their kernels
     /// the first time. Only a backend that lists [`Feature::BlockSelection`] needs it.
+    #[doc(hidden)]
     fn select_blocks(&self, _call: super::selection::SelectionCall<'_>) -> Result<()> {
         Err(Error::lacking(self.name(), Feature::BlockSelection))
     }

@@ -51,7 +51,8 @@ pub enum Feature {
     CopyPages,
     /// [`merge`](crate::merge).
     Merge,
-    /// Choosing blocks by their contents: [`selection`](super::selection).
+    /// Choosing blocks by their contents, for approximate attention. Only attn-kit's own backends
+    /// can offer it.
     BlockSelection,
 }
 

@@ -23,6 +23,7 @@ mod lower;
 pub(crate) mod operation;
 pub(crate) mod prefixes;
 mod problem;
+#[doc(hidden)]
 pub mod selection;
 mod sequences;
 pub(crate) mod validate;

@@ -22,9 +22,10 @@ fn a_meter_counts_hits_and_work_and_keeps_its_bound() -> Result<()> {
     }
     assert!((out[0] - 1.0).abs() < 1e-6 && out[512] == 0.0);
     let statistics = meter.take_statistics();
-    assert_eq!((statistics.calls, statistics.cache_hits, statistics.work.sparsity()), (6, 2, 0.25));
-    assert_eq!(statistics.work.flops_skipped(), f64::from(3 * 64 * 64 * 4 * 8));
-    assert_eq!(meter.statistics().calls, 0);
+    assert_eq!((statistics.calls(), statistics.cache_hits()), (6, 2));
+    assert_eq!(statistics.work().sparsity(), 0.25);
+    assert_eq!(statistics.work().flops_skipped(), f64::from(3 * 64 * 64 * 4 * 8));
+    assert_eq!(meter.statistics().calls(), 0);
 
     let [dense, half] = [0, 1].map(|layer| {
         let tensors = Tensors::new(x, x, x, ViewMut::from_slice(&mut out, &shape)?);
@@ -45,7 +46,7 @@ fn observing_finds_the_head_that_looks_far_back() -> Result<()> {
     let exact =
         calibration.observe(0, &cpu(), &Attention::new().causal(), [zeros, zeros, values])?;
     assert!((exact[7] - 1.5).abs() < 1e-6);
-    let errors = &calibration.window_errors()?[0][0];
+    let errors = &calibration.window_errors(HeadMode::window(1, 1))?[0];
     assert!(errors[0] < 1e-10 && (errors[1] - 2.25 / 15.25).abs() < 1e-6, "{errors:?}");
     Ok(())
 }

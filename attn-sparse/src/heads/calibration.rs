@@ -223,18 +223,17 @@ impl Calibration {
         .collect()
     }
 
-    /// For each of the [windows](Self::windows), layer and head: the squared error of the head's
-    /// output, as a share of its squared norm.
-    pub fn window_errors(&self) -> Result<Vec<Vec<Vec<f64>>>> {
-        if !self.windows.is_empty() {
-            self.importance(Measure::OutputNorm)?;
-        }
+    /// For each head of each layer, the squared error of its output under one of the
+    /// [windows](Self::windows), as a share of its squared norm.
+    pub fn window_errors(&self, window: HeadMode) -> Result<Vec<Vec<f64>>> {
+        let Some(index) = self.windows.iter().position(|&own| own == window) else {
+            return invalid("window", format!("`{window}` is not among the calibration's"));
+        };
+        self.importance(Measure::OutputNorm)?;
         // A head whose output is all zeros has no norm, so any change counts as all of it.
         let share = |mean: &Mean| mean.get().unwrap_or(f64::from(mean.sum > 0.0));
-        let by_layer = |means: &Vec<Mean>| {
-            means.chunks(self.heads).map(|row| row.iter().map(share).collect()).collect()
-        };
-        Ok(self.window_errors.iter().map(by_layer).collect())
+        let layers = self.window_errors[index].chunks(self.heads);
+        Ok(layers.map(|row| row.iter().map(share).collect()).collect())
     }
 
     /// Estimates the harm of each mode, in the units of `measure`: a head's importance when it is
@@ -242,7 +241,8 @@ impl Calibration {
     pub fn errors(&self, measure: Measure) -> Result<HeadErrors> {
         let importance = self.importance(measure)?;
         let mut errors = HeadErrors::new(self.layers(), self.heads)?;
-        for (&mode, shares) in self.windows.iter().zip(self.window_errors()?) {
+        for &mode in &self.windows {
+            let shares = self.window_errors(mode)?;
             errors =
                 errors.with(mode, |layer, head| importance[layer][head] * shares[layer][head])?;
         }

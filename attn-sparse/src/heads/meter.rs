@@ -11,14 +11,27 @@ use super::Work;
 
 /// What a [`Meter`] has run.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Statistics {
+    calls: u64,
+    cache_hits: u64,
+    work: Work,
+}
+
+impl Statistics {
     /// The calls that succeeded.
-    pub calls: u64,
+    pub fn calls(&self) -> u64 {
+        self.calls
+    }
+
     /// Those that found their plan in the cache.
-    pub cache_hits: u64,
+    pub fn cache_hits(&self) -> u64 {
+        self.cache_hits
+    }
+
     /// Their work, with its sparsity and the FLOPs skipped.
-    pub work: Work,
+    pub fn work(&self) -> Work {
+        self.work
+    }
 }
 
 impl fmt::Display for Statistics {

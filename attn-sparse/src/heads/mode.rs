@@ -18,6 +18,7 @@ pub enum HeadMode {
     /// None. The head gets no work, and its output is zero.
     Off,
     /// The keys with `j < first` or `|p - j| <= window`. A causal call still hides later keys.
+    #[non_exhaustive]
     Window {
         /// The first tokens, on which most models rest their spare attention.
         first: usize,

@@ -37,7 +37,7 @@ impl<'e> Solver<'e> {
     /// Gives each `size` neighbouring heads one mode. Decoding reads the keys that any head of a
     /// group needs, so for it pass the query heads of one key and value head.
     #[must_use]
-    pub fn by_groups(self, size: usize) -> Self {
+    pub fn by_group(self, size: usize) -> Self {
         Self { group: size, ..self }
     }
 

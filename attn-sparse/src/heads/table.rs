@@ -225,7 +225,8 @@ impl FromStr for HeadTable {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let lines = text.lines().filter(|line| !line.trim().is_empty());
+        let lines =
+            text.trim_start_matches('\u{feff}').lines().filter(|line| !line.trim().is_empty());
         let rows = lines.enumerate().map(|(layer, line)| {
             let words = line.split(|c: char| c == ',' || c.is_whitespace());
             let modes = words.filter(|word| !word.is_empty()).map(str::parse);

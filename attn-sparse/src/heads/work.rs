@@ -2,7 +2,6 @@
 
 use std::iter::Sum;
 use std::ops::Add;
-use std::time::Duration;
 
 use attn_api::backend::Problem;
 use attn_api::{Feature, Hints, Plan, Result, TileCosts};
@@ -21,8 +20,6 @@ pub struct Work {
     bytes: f64,
     /// The time, in units that only compare plans on one backend.
     effort: f64,
-    /// The seconds that do not depend on the effort.
-    fixed: f64,
 }
 
 impl Work {
@@ -51,7 +48,6 @@ impl Work {
             all_flops: all_scores * flops_per_score,
             bytes: bytes(problem, &schedule),
             effort: effort(problem, &schedule, choice.costs())? * features as f64,
-            fixed: f64::from(choice.costs().call_micros) * 1e-6,
         })
     }
 
@@ -130,7 +126,6 @@ impl Add for Work {
             all_flops: self.all_flops + other.all_flops,
             bytes: self.bytes + other.bytes,
             effort: self.effort + other.effort,
-            fixed: self.fixed + other.fixed,
         }
     }
 }
@@ -164,15 +159,8 @@ impl Savings {
         saved(self.dense.bytes, self.sparse.bytes)
     }
 
-    /// The share of the time saved, for calls long enough to fill the device. It is below 0 where
-    /// masks cost more than they skip.
+    /// The share of the time saved. It is below 0 where masks cost more than they skip.
     pub fn time(&self) -> f64 {
         saved(self.dense.effort, self.sparse.effort)
-    }
-
-    /// The estimated time of the sparse calls, from the measured time of the dense ones.
-    pub fn sparse_time(&self, dense: Duration) -> Duration {
-        let scaled = (dense.as_secs_f64() - self.dense.fixed).max(0.0) * (1.0 - self.time());
-        Duration::try_from_secs_f64(scaled + self.sparse.fixed).unwrap_or(Duration::MAX)
     }
 }

@@ -68,6 +68,8 @@ fn tables_are_built_and_combined() -> Result<()> {
     assert_eq!(a.complement(), HeadTable::keeping(2, 3, [(0, 1), (1, 1)], HeadMode::Off)?);
     assert!(a.intersection(&b)?.is_subset(&a)? && !a.is_subset(&b)?);
 
+    assert_eq!("\u{feff}Full, OFF, 4+8\r\n\r\n1+2\toff full\r\n".parse::<HeadTable>()?, a);
+
     let shuffled = a.clone().shuffled(1);
     assert_ne!(shuffled, a);
     assert!((shuffled.cost(Workload::Causal(99)) - a.cost(Workload::Causal(99))).abs() < 1e-12);
@@ -103,12 +105,12 @@ fn the_solver_meets_its_bounds_and_no_cheaper_table_is_better() -> Result<()> {
         let bounded = solver.within_error(bound)?;
         assert!(errors.total(&bounded)? <= bound && bounded.cost(workload) <= table.cost(workload));
         assert!(
-            solver.clone().by_groups(2).within_budget(share)?.rows().all(|row| row[0] == row[1])
+            solver.clone().by_group(2).within_budget(share)?.rows().all(|row| row[0] == row[1])
         );
         assert_eq!(solver.within_budget(1.0)?, HeadTable::full(2, 2)?);
 
         assert_refused(solver.within_budget(f64::NAN), "not a share");
-        assert_refused(solver.by_groups(0).within_budget(0.5), "does not divide");
+        assert_refused(solver.by_group(0).within_budget(0.5), "does not divide");
         let active = errors.without(HeadMode::Off);
         assert_refused(Solver::new(&active, workload).within_budget(0.01), "the cheapest modes");
     }
@@ -126,7 +128,8 @@ fn a_calibration_gives_each_measure_as_defined() -> Result<()> {
     assert_refused(calibration.record_outputs(0, shape, &exact, &[[f32::NAN; 8]]), "gave NaN");
     assert_refused(calibration.record_gradient(0, [2, 1, 2, 2], &exact, &exact), "has 2 heads");
     assert_eq!(calibration.importance(Measure::OutputNorm)?, [[5.0, 2.0]]);
-    assert_eq!(calibration.window_errors()?, [[[0.1, 1.0]]]);
+    assert_eq!(calibration.window_errors(window)?, [[0.1, 1.0]]);
+    assert_refused(calibration.window_errors(HeadMode::Full), "`full` is not among");
 
     calibration.record_gradient(0, shape, &exact, &[2.0, 9.0, 9.0, -1.0, 0.5, 9.0, 9.0, 9.0])?;
     assert_eq!(calibration.importance(Measure::GateGradient)?, [[6.5, 0.5]]);
