@@ -190,7 +190,9 @@ impl Bench {
         println!("\nHead tables, {shape:?}");
         let (dense_work, mut errors) = (Work::of(&plans[0].1)?, Vec::new());
         for (((name, _), (_, plan)), time) in tables.iter().zip(&plans).zip(&times) {
-            let estimate = times[0] * (1.0 - Savings::new(dense_work, Work::of(plan)?).time());
+            let savings = Savings::new(dense_work, Work::of(plan)?);
+            let estimate =
+                1e6 * savings.sparse_time(Duration::from_secs_f64(1e-6 * times[0])).as_secs_f64();
             let (speed_up, error) = (times[0] / time, 100.0 * (estimate / time - 1.0));
             println!("{name:44} {time:9.1} µs {speed_up:6.2}x, estimate {error:+5.1}%");
             errors.push(error.abs());

@@ -1,36 +1,66 @@
-/// What a kernel spends beside its products, from which a list of tiles gives an estimate of time.
+/// What a forward kernel's time is made of, on the hardware that it was measured on. With a plan's
+/// list of tiles it gives an estimate.
 ///
-/// The defaults describe a kernel that computes whole tiles and nothing else.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+/// A *feature* is one of a query's `D` or of a value's `Dv`. Waits, which a faster device of the
+/// same kind has too, are kept apart from work, which it does sooner.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TileCosts {
-    /// The rows and keys of the smallest piece of a tile that it can skip, if not the whole tile.
+    /// The rows and keys of the smallest piece of a tile that the kernel can skip. With one it also
+    /// skips the rows of inactive heads, and with none it computes whole tiles.
     pub grain: Option<(usize, usize)>,
-    /// The time of a score, in percent of that in the backend's kernel for no mask program.
-    pub score_percent: u32,
-    /// What evaluating the mask adds for each score of a masked tile, in the same unit.
-    pub mask_percent: u32,
-    /// Starting and finishing a row takes as long as this many of its keys do.
-    pub start_keys: u32,
-    /// The microseconds that a call takes however little it does.
-    pub call_micros: u32,
+    /// The items that run at once, where one worker cannot use what another leaves idle.
+    pub workers: usize,
+
+    /// Microseconds of waiting for any call.
+    pub call: f32,
+    /// More of them if inactive heads are zeroed.
+    pub clear: f32,
+    /// More of them if any row's keys are split.
+    pub split: f32,
+    /// Picoseconds of waiting for each row, feature and part of the longest merge.
+    pub merged_feature: f32,
+    /// The same for each key and feature of the longest part.
+    pub serial_feature: f32,
+
+    /// Picoseconds of the whole device's work for each feature of a tile's keys.
+    pub key_feature: f32,
+    /// The same for each score.
+    pub score: f32,
+    /// The same for each feature of a score.
+    pub score_feature: f32,
+    /// What evaluating the mask adds to a score.
+    pub masked_score: f32,
+    /// The same for each feature of an item's rows, to start and finish them.
+    pub row_feature: f32,
+    /// The same for each element that is zeroed.
+    pub zeroed_element: f32,
 }
+
+// No cost is NaN.
+impl Eq for TileCosts {}
 
 impl TileCosts {
-    /// The four costs, in the order of the fields.
-    pub fn new(score_percent: u32, mask_percent: u32, start_keys: u32, call_micros: u32) -> Self {
-        Self { grain: None, score_percent, mask_percent, start_keys, call_micros }
-    }
-
-    /// Sets the [`grain`](Self::grain).
-    #[must_use]
-    pub fn with_grain(self, rows: usize, keys: usize) -> Self {
-        Self { grain: Some((rows, keys)), ..self }
-    }
+    /// What each kernel's costs are written as changes to.
+    pub const FREE: Self = Self {
+        grain: None,
+        workers: 1,
+        call: 0.0,
+        clear: 0.0,
+        split: 0.0,
+        merged_feature: 0.0,
+        serial_feature: 0.0,
+        key_feature: 0.0,
+        score: 0.0,
+        score_feature: 0.0,
+        masked_score: 0.0,
+        row_feature: 0.0,
+        zeroed_element: 0.0,
+    };
 }
 
+/// A kernel that computes whole tiles and nothing else.
 impl Default for TileCosts {
     fn default() -> Self {
-        Self::new(100, 0, 0, 0)
+        Self { score_feature: 1.0, ..Self::FREE }
     }
 }

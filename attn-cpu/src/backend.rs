@@ -143,10 +143,7 @@ impl AttentionBackend for CpuBackend {
         let (family, choice) = self.pick_family(problem, hints)?;
         let plan = Plan::new(problem, hints)?;
         let tiling = plan.schedule.tiling();
-        // Fitted to `benches/sparsity.rs` with AVX2, where a panel of 24 rows trims its own keys.
-        let mask_percent = if plan.rows <= crate::kernel::FEW_ROWS { 15 } else { 45 };
-        let costs = attn_api::TileCosts::new(100, mask_percent, 64, 10).with_grain(24, 8);
-        let choice = choice.with_tile(tiling.rows(), tiling.keys()).with_costs(costs);
+        let choice = choice.with_tile(tiling.rows(), tiling.keys()).with_costs(plan.costs());
         let choice = choice.following(hints, plan.schedule.most_splits());
         let bytes = plan.workspace_bytes;
         let run = move |call: Call<'_>| {

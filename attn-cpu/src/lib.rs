@@ -22,6 +22,7 @@
 
 mod backend;
 mod block_mask;
+mod costs;
 mod element;
 #[cfg(feature = "fusion")]
 mod fusion;

@@ -1,6 +1,7 @@
 //! Times attention alone, selection included, on the dense model's Q, K and V.
 
 use std::num::NonZeroUsize;
+use std::time::Duration;
 
 use anyhow::Result;
 use attn_kit::PlanCache;
@@ -38,13 +39,13 @@ impl Study {
             // Dense attention is the first point.
             let mut dense = None;
             for (point, sparsity) in &mut prefill {
-                let (seconds, work) =
+                let (time, work) =
                     self.time_prefill(&mut layer, (sparsity, index), tokens.len(), repeats)?;
-                let (dense_seconds, dense_work, _) =
-                    *dense.get_or_insert_with(|| (seconds, work, layer.output()));
-                let estimate = dense_seconds * (1.0 - Savings::new(dense_work, work).time());
-                point.seconds = point.seconds.map(|sum| sum + seconds);
-                point.estimate = point.estimate.map(|sum| sum + estimate);
+                let (dense_time, dense_work, _) =
+                    *dense.get_or_insert_with(|| (time, work, layer.output()));
+                let estimate = Savings::new(dense_work, work).sparse_time(dense_time);
+                point.seconds = point.seconds.map(|sum| sum + time.as_secs_f64());
+                point.estimate = point.estimate.map(|sum| sum + estimate.as_secs_f64());
             }
             layers.push(layer);
             bar.inc(1);
@@ -60,7 +61,7 @@ impl Study {
         (sparsity, index): (&Sparsity, usize),
         tokens: usize,
         repeats: usize,
-    ) -> Result<(f64, Work)> {
+    ) -> Result<(Duration, Work)> {
         let (attention, mut selector) = sparsity.prepare(&self.backend, index)?;
         let ([q, k], tensors) = layer.tensors(0..tokens)?;
         let mut plan = selected(&attention, &mut selector, q, k)?.plan(&self.backend, tensors)?;
@@ -69,7 +70,7 @@ impl Study {
             plan.run(&selected(&attention, &mut selector, q, k)?, tensors)
         })?;
         times.sort();
-        Ok((times[repeats / 2].as_secs_f64(), Work::of(&plan)?))
+        Ok((times[repeats / 2], Work::of(&plan)?))
     }
 
     /// A perplexity is over all positions, so the time is the mean over them too. As in a real

@@ -32,7 +32,9 @@ fn a_meter_counts_hits_and_work_and_keeps_its_bound() -> Result<()> {
         Work::of(&table.apply(layer, Attention::new())?.plan(&backend, tensors)?)
     });
     let savings = Savings::new(dense?, half?);
-    assert_eq!([savings.compute(), savings.traffic(), savings.time()], [0.5, 0.375, 0.5]);
+    assert_eq!([savings.compute(), savings.traffic()], [0.5, 0.375]);
+    // Half the work goes, and none of the fixed cost of a call.
+    assert!(savings.time() > 0.1 && savings.time() < 0.5, "{}", savings.time());
     Ok(())
 }
 

@@ -51,7 +51,8 @@ pub(crate) fn prepare(
     let (upload, layout, most_splits) = lay_out(problem, &parts, page_ids)?;
     // The parts run one after another.
     let workspace_bytes = layout.launches.iter().map(|part| part.workspace_bytes).max();
-    let choice = choice(&parts).following(hints, most_splits);
+    let costs = parts[parts.len() - 1].share.selection.costs(device.multiprocessors);
+    let choice = choice(&parts).with_costs(costs).following(hints, most_splits);
     let forward = Forward { queue: upload.finish(stream, problem)?, parts, layout, page_ids };
     Ok(Prepared::new(problem, choice, forward).with_workspace(workspace_bytes.unwrap_or(0)))
 }
@@ -76,7 +77,7 @@ fn choice(parts: &[Part]) -> Choice {
         let (reason, family) = (longest.reason(), shorter.family());
         let reason = format!("{reason}; shorter sequences take {family} with {short_rows} rows");
         let shared_bytes = longest.shared_memory().max(shorter.shared_memory());
-        let choice = Choice::new(longest.family(), reason).with_costs(longest.costs());
+        let choice = Choice::new(longest.family(), reason);
         choice.with_tile(rows, keys).with_shared_memory(shared_bytes)
     })
 }

@@ -2,12 +2,13 @@
 
 mod backward_shapes;
 mod classes;
+mod costs;
 mod decode_shapes;
 mod layouts;
 mod shapes;
 
 use attn_api::backend::{BackwardProblem, Problem};
-use attn_api::{Choice, DType, Error, Hints, Result, TileCosts};
+use attn_api::{Choice, DType, Error, Hints, Result};
 use attn_sparse::schedule::Tiling;
 
 use crate::NAME;
@@ -96,12 +97,7 @@ pub(crate) struct Selection {
 impl Selection {
     pub(crate) fn choice(&self) -> Choice {
         let shape = &self.variant.shape;
-        // Fitted to `benches/sparsity.rs` on an H100.
-        let costs = match shape.rows {
-            ..=DECODE_ROWS => TileCosts::new(100, 2, 0, 13),
-            _ => TileCosts::new(if self.variant.has_mask() { 107 } else { 100 }, 70, 100, 13),
-        };
-        let choice = Choice::new(self.variant.family.name(), &*self.reason).with_costs(costs);
+        let choice = Choice::new(self.variant.family.name(), &*self.reason);
         choice.with_tile(shape.rows, shape.keys).with_shared_memory(shape.shared_bytes)
     }
 }

@@ -9,6 +9,7 @@ mod meter;
 mod mode;
 mod solver;
 mod table;
+mod time;
 mod work;
 
 pub use calibration::{Calibration, HeadErrors, Measure};

@@ -2,12 +2,14 @@
 
 use std::iter::Sum;
 use std::ops::Add;
+use std::time::Duration;
 
 use attn_api::backend::Problem;
-use attn_api::{Feature, Hints, Plan, Result, TileCosts};
+use attn_api::{Feature, Hints, Plan, Result};
 
+use super::time::Time;
 use crate::invalid;
-use crate::schedule::{Schedule, Splitting, Tiling, WorkItem};
+use crate::schedule::{Schedule, Splitting, Tiling};
 
 /// The work of a forward pass, or of several added up. Tiles that a tensor drops on the device
 /// count as computed.
@@ -18,8 +20,7 @@ pub struct Work {
     flops: f64,
     all_flops: f64,
     bytes: f64,
-    /// The time, in units that only compare plans on one backend.
-    effort: f64,
+    time: Time,
 }
 
 impl Work {
@@ -47,7 +48,7 @@ impl Work {
             flops: scores * flops_per_score,
             all_flops: all_scores * flops_per_score,
             bytes: bytes(problem, &schedule),
-            effort: effort(problem, &schedule, choice.costs())? * features as f64,
+            time: Time::of(problem, &schedule, choice.splits(), &choice.costs())?,
         })
     }
 
@@ -84,33 +85,6 @@ fn bytes(problem: &Problem, schedule: &Schedule) -> f64 {
         + out as f64
 }
 
-/// In scores: those that the kernel computes, and as many as take the time of its other work.
-fn effort(problem: &Problem, schedule: &Schedule, costs: TileCosts) -> Result<f64> {
-    let tiling = schedule.tiling();
-    let rows_of = |tiling: Tiling, item: &WorkItem| {
-        let tile = item.row_tile();
-        tiling.folded_rows(&problem.sequence(tile.sequence()), tile.index()).len() as f64
-    };
-    let mut overhead = 0.0;
-    for item in schedule.items() {
-        let masked = schedule.runs()[item.runs()].iter().filter(|run| run.is_masked());
-        let masked_keys = masked.map(|run| run.tiles().len() * tiling.keys()).sum::<usize>();
-        overhead += rows_of(tiling, item)
-            * (f64::from(costs.start_keys)
-                + f64::from(costs.mask_percent) / 100.0 * masked_keys as f64);
-    }
-    let (rows, keys) = costs.grain.unwrap_or((tiling.rows(), tiling.keys()));
-    let grain = if tiling.folded_heads() > 1 {
-        Tiling::folded(rows, keys, problem)
-    } else {
-        Tiling::new(rows, keys)
-    };
-    let pieces = Schedule::new(problem, grain, Splitting::Always(1))?;
-    let computed =
-        pieces.items().iter().map(|item| rows_of(grain, item) * (item.tiles() * keys) as f64);
-    Ok(computed.sum::<f64>() * f64::from(costs.score_percent) / 100.0 + overhead)
-}
-
 fn saved(before: f64, after: f64) -> f64 {
     if before > 0.0 { 1.0 - after / before } else { 0.0 }
 }
@@ -125,7 +99,7 @@ impl Add for Work {
             flops: self.flops + other.flops,
             all_flops: self.all_flops + other.all_flops,
             bytes: self.bytes + other.bytes,
-            effort: self.effort + other.effort,
+            time: self.time + other.time,
         }
     }
 }
@@ -159,8 +133,20 @@ impl Savings {
         saved(self.dense.bytes, self.sparse.bytes)
     }
 
-    /// The share of the time saved. It is below 0 where masks cost more than they skip.
+    /// The share of the time saved, on the hardware that the backend's kernels were measured on. It
+    /// is below 0 where masks cost more than they skip.
+    ///
+    /// Keys are taken to come from memory, as a model's do, and not from a cache. For a backend from
+    /// outside attn-kit, time follows the area of the listed tiles.
     pub fn time(&self) -> f64 {
-        saved(self.dense.effort, self.sparse.effort)
+        saved(self.dense.time.total(), self.sparse.time.total())
+    }
+
+    /// The estimated time of the sparse calls, from the measured time of the dense ones. Unlike
+    /// [`time`](Self::time), it allows for the speed of your own device.
+    pub fn sparse_time(&self, dense: Duration) -> Duration {
+        let seconds = dense.as_secs_f64();
+        let share = self.sparse.time.share_of(self.dense.time, seconds);
+        Duration::try_from_secs_f64(share * seconds).unwrap_or(Duration::MAX)
     }
 }

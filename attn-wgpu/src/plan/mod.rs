@@ -1,6 +1,7 @@
 //! Schedules the passes of a problem within the device's limits.
 
 mod backward;
+mod costs;
 mod forward;
 mod records;
 mod work;
@@ -8,7 +9,7 @@ mod work;
 use attn_api::backend::{Problem, Sequence};
 use attn_api::ir::{Coord, Op};
 use attn_api::limits::MAX_SPLITS;
-use attn_api::{Choice, Error, Hints, Result, TileCosts};
+use attn_api::{Choice, Error, Hints, Result};
 use attn_sparse::schedule::{KeySchedule, Schedule, Splitting, Tiling};
 
 use crate::context::saturate;
@@ -25,6 +26,8 @@ use work::Work;
 const CACHE_BYTES: usize = 16 << 20;
 /// The fewest streamed positions that repay a part's start and its merge.
 const MIN_PART_LENGTH: usize = 256;
+/// The same in decode, where a part waits for each of its short tiles in turn.
+const MIN_DECODE_PART_LENGTH: usize = 64;
 /// Partial results past this many bytes are merged in batches, even where a buffer holds more.
 const PARTIAL_BYTES: u64 = 256 << 20;
 
@@ -104,8 +107,10 @@ impl<'a> Planner<'a> {
         // A core holds only one or two workgroups that take this much of its memory.
         let crowding = if shape.shared_memory > 32 << 10 { 4 } else { 1 };
         let items = self.job.device().busy_workgroups() / crowding;
-        let splitting =
-            Splitting::Balanced { items, min_tiles: MIN_PART_LENGTH.div_ceil(streamed) };
+        // Under batch invariance even a full batch would be cut that finely.
+        let is_fine = shape.main_loop == Loop::Decode && !self.hints.is_batch_invariant();
+        let least = if is_fine { MIN_DECODE_PART_LENGTH } else { MIN_PART_LENGTH };
+        let splitting = Splitting::Balanced { items, min_tiles: least.div_ceil(streamed) };
         let rows = if holds_keys { streamed } else { held };
         let folds = Tiling::fitted(rows, 1, self.problem, self.hints).folded_heads() > 1;
         let splitting = splitting.following(self.hints);
@@ -272,13 +277,8 @@ impl<'a> Planner<'a> {
     fn choice(&self, loops: &[(Shape, Pass)]) -> Choice {
         let (shape, pass) = &loops[0];
         let parts = loops.iter().map(|(_, pass)| pass.most_splits).max().unwrap_or(1);
-        // Fitted to `benches/sparsity.rs` on an H100.
-        let costs = match shape.main_loop {
-            Loop::Decode => TileCosts::new(100, 32, 0, 33),
-            _ => TileCosts::new(if self.problem.mask().is_some() { 105 } else { 100 }, 0, 300, 33),
-        };
         Choice::new(shape.family, shape.reason())
-            .with_costs(costs)
+            .with_costs(self.costs(shape))
             .with_tile(pass.held, pass.streamed)
             .following(self.hints, parts)
             .with_shared_memory(
