@@ -13,6 +13,7 @@ mod schedule;
 mod strip;
 #[cfg(test)]
 mod tests;
+mod tiles;
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
@@ -22,18 +23,13 @@ use attn_api::backend::fusion::{
 };
 use attn_api::{Error, Result};
 
+use crate::CpuBackend;
 use crate::simd::{self, Simd};
-use crate::{CpuBackend, scratch, threads};
 use accumulator::Threaded;
-use machine::{MAX_ROWS, Machine, Tile};
 use memory::Tensors;
 use schedule::Schedule;
 
 const CACHED_SCHEDULES: usize = 4096;
-/// The least work that is worth waking another thread for.
-const POINTS_PER_ITEM: usize = 32 << 10;
-/// Enough for threads of unlike speeds to end together.
-const ITEMS_PER_THREAD: usize = 32;
 
 impl FusionBackend for CpuBackend {
     fn plan(&self, job: &Job) -> Result<PreparedJob> {
@@ -64,7 +60,7 @@ fn prepare(simd: impl Threaded, wide: impl Simd, job: &Job) -> Result<PreparedJo
         let (job, tensors) = (call.job(), Tensors::of(&mut call).ok_or_else(elsewhere)?);
         match job.kind() {
             Kind::Product => product::run(wide, simd, job, &schedule, &tensors),
-            _ => run_tiles(simd, job, &schedule, &tensors),
+            _ => tiles::run(simd, job, &schedule, &tensors),
         }
         Ok(())
     }))
@@ -96,40 +92,4 @@ fn writes_pairs(job: &Job) -> bool {
     (even.tensor(), even.offset() + 1) == (odd.tensor(), odd.offset())
         && even.strides().last() == Some(&2)
         && levels[evens] == Level::Point
-}
-
-fn run_tiles(simd: impl Threaded, job: &Job, schedule: &Schedule, tensors: &Tensors) {
-    let (columns, points) = (job.columns(), machine::tile_points(schedule));
-    let is_whole = job.kind() == Kind::Rows || columns <= points;
-    let width = if is_whole {
-        columns
-    } else {
-        columns.div_ceil(columns.div_ceil(points)).next_multiple_of(64)
-    };
-    // A tile's rows are neighbours along the last axis before the columns.
-    let run = job.shape()[job.shape().len() - job.column_axes() - 1];
-    let height = (points / width).clamp(1, MAX_ROWS.min(run));
-    let (across, down) = (columns.div_ceil(width), run.div_ceil(height));
-    let tiles = job.rows() / run * down * across;
-    // An item's first tile is not prefetched, so a large job has long items.
-    let per_item = POINTS_PER_ITEM.div_ceil(width * height);
-    let per_item = per_item.max(tiles / (ITEMS_PER_THREAD * threads::available()));
-    let items = tiles.div_ceil(per_item);
-    threads::share(items, items, &|queue| {
-        scratch::with_buffers([machine::words(schedule)], |[words]| {
-            let mut machine = Machine::new(simd, job, schedule, tensors, words);
-            while let Some(item) = queue.take() {
-                for tile in item * per_item..tiles.min((item + 1) * per_item) {
-                    let (band, column) = (tile / across, tile % across * width);
-                    let (outer, row) = (band / down, band % down * height);
-                    let (rows, columns) = (height.min(run - row), width.min(columns - column));
-                    // SAFETY: the tile is inside the job, within one run, and no other has its
-                    // points. It has whole rows in a row job, and one row if it is long.
-                    unsafe {
-                        machine.run(Tile { row: outer * run + row, rows, column, columns }, None)
-                    };
-                }
-            }
-        });
-    });
 }

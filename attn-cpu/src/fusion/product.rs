@@ -6,7 +6,7 @@ use attn_api::backend::fusion::{Access, Job};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::accumulator::Threaded;
-use super::machine::{self, Machine, Tile};
+use super::machine::{self, Machine, Source, Tile};
 use super::memory::{Place, Tensors, load, locate};
 use super::schedule::Schedule;
 use crate::simd::{CACHE_LINE, Simd, vectorized};
@@ -134,7 +134,7 @@ fn run_panels<S: Simd, const N: usize>(
                                     column,
                                     columns: width,
                                 };
-                                machine.run(tile, Some((sums.as_ptr().cast(), pitch)));
+                                machine.run(tile, Source::Product(sums.as_ptr().cast(), pitch));
                             }
                         }
                     }

@@ -76,6 +76,7 @@ fn rows_that_go_piece_by_piece_are_right() {
         FusedCase::group_norm(F32, [1, 2, 170, 100]),
         FusedCase::norm(F32, [3, 16_385], true, true),
         FusedCase::rope(BF16, [1, 2, 1, 9001], true),
+        FusedCase::rope(F32, [3, 301, 1, 32], false),
     ]);
 }
 

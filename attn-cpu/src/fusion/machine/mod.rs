@@ -75,6 +75,15 @@ pub(super) struct Tile {
     pub(super) columns: usize,
 }
 
+/// Who hands a machine its tile.
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    /// With the tile to prefetch.
+    Walk { next: Option<Tile> },
+    /// With the tile's products, and the distance between their rows.
+    Product(*const f32, usize),
+}
+
 /// One thread's state for one run of a job.
 pub(super) struct Machine<'a, S: Threaded> {
     simd: S,
@@ -94,8 +103,7 @@ pub(super) struct Machine<'a, S: Threaded> {
     row_shape: &'a [usize],
     columns: usize,
     tile: Tile,
-    /// The tile's products, and the distance between their rows.
-    product: Option<(*const f32, usize)>,
+    source: Source,
     /// Each step's reductions of rows that go piece by piece, so far.
     partials: Vec<f64>,
     run_of_pieces: Option<usize>,
@@ -136,7 +144,7 @@ impl<'a, S: Threaded> Machine<'a, S> {
             row_shape: &job.shape()[..job.shape().len() - job.column_axes()],
             columns: job.columns(),
             tile: Tile::default(),
-            product: None,
+            source: Source::Walk { next: None },
             partials: vec![0.0; if run_of_pieces(job).is_some() { steps * MAX_ROWS } else { 0 }],
             run_of_pieces: run_of_pieces(job),
             operations: (0..schedule.chains).map(|_| Operations::new(simd)).collect(),
@@ -154,16 +162,17 @@ impl<'a, S: Threaded> Machine<'a, S> {
     /// The tile must lie inside the job, and no other thread may be given its points. It has at
     /// most [`MAX_ROWS`] rows and [`tile_points`] points, or in a row job it is one whole
     /// row. A product's tile comes with its values.
-    pub(super) unsafe fn run(&mut self, tile: Tile, product: Option<(*const f32, usize)>) {
+    pub(super) unsafe fn run(&mut self, tile: Tile, source: Source) {
         let (job, schedule) = (self.job, self.schedule);
-        (self.tile, self.product) = (tile, product);
+        (self.tile, self.source) = (tile, source);
         for route in self.reads.iter_mut().chain(&mut self.writes) {
             route.start =
                 locate(route.access.offset(), tile.row, self.row_shape, route.row_strides);
         }
         let passes = if self.run_of_pieces.is_some() { &schedule.streamed } else { &schedule.held };
-        if product.is_none() {
-            self.look_ahead();
+        self.ahead.clear();
+        if let Source::Walk { next: Some(next) } = source {
+            self.look_ahead(next);
         }
         // SAFETY: the schedule computes each value before its readers, into a register that none of
         // its operands has, and each piece fits a register.
@@ -341,7 +350,9 @@ impl<'a, S: Threaded> Machine<'a, S> {
                 Step::Read(read, _) => return self.read(&self.reads[read], may_have_gaps, out),
                 Step::Gather(read, ids) => self.gather(&self.reads[read], ids, out),
                 Step::Product => {
-                    let (values, pitch) = self.product.expect("a product's tile has its values");
+                    let Source::Product(values, pitch) = self.source else {
+                        unreachable!("a product's tile has its values")
+                    };
                     if pitch == columns || may_have_gaps {
                         return Values::Rows(values.cast(), pitch);
                     }

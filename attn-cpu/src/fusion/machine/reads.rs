@@ -7,7 +7,7 @@ use attn_api::ir::NodeId;
 use super::route::Route;
 use super::{Machine, Tile, Values};
 use crate::fusion::accumulator::Threaded;
-use crate::fusion::memory::{self, Place};
+use crate::fusion::memory::{self, Place, locate};
 
 /// More of an input would leave the level-2 cache before its turn.
 const MOST_BYTES_AHEAD: usize = 256 << 10;
@@ -15,35 +15,38 @@ const MOST_BYTES_AHEAD: usize = 256 << 10;
 const PAGE: usize = 4096;
 
 impl<S: Threaded> Machine<'_, S> {
-    /// Points the prefetches at the next tile, supposing that it follows in memory.
-    pub(super) fn look_ahead(&mut self) {
-        self.ahead.clear();
+    /// Points the prefetches at the next tile.
+    pub(super) fn look_ahead(&mut self, tile: Tile) {
         for write in self.writes.iter().filter(|_| self.streams) {
-            if let Some((next, bytes)) = self.next_tile(write) {
+            if let Some((next, bytes)) = self.stretch(write, tile) {
                 self.wake_pages(next, bytes);
             }
         }
         let mut seen = 0_u32;
         for read in &self.reads {
             let input = read.access.tensor().map_or(0, |input| 1 << input);
-            if let Some((next, bytes)) = self.next_tile(read).filter(|_| seen & input == 0) {
-                self.wake_pages(next.wrapping_add(bytes), bytes);
+            if let Some((next, bytes)) = self.stretch(read, tile).filter(|_| seen & input == 0) {
+                self.wake_pages(next, bytes);
                 self.ahead.push((next, bytes.div_ceil(self.tile.rows * self.tile.columns) as u8));
                 seen |= input;
             }
         }
     }
 
-    /// Where the next tile begins in a tensor, and its bytes, if it fills at least half of them.
+    /// Where the `next` tile begins in a tensor, if elsewhere than this one; and this one's bytes
+    /// there, if it fills at least half of them.
     #[inline(always)]
-    fn next_tile(&self, route: &Route<'_>) -> Option<(*const u8, usize)> {
+    fn stretch(&self, route: &Route<'_>, next: Tile) -> Option<(*const u8, usize)> {
         let (Tile { rows, columns, .. }, [pitch, step]) = (self.tile, route.strides);
         let span = if columns < self.columns {
             columns.saturating_mul(step)
         } else {
             rows.saturating_mul(pitch)
         };
-        let next = route.tensor?.plus(route.run_from(self.tile, 0).0.wrapping_add(span));
+        let start = locate(route.access.offset(), next.row, self.row_shape, route.row_strides);
+        let start = start.wrapping_add(next.column.wrapping_mul(step));
+        (start != route.run_from(self.tile, 0).0).then_some(())?;
+        let next = route.tensor?.plus(start);
         let bytes = span.saturating_mul(next.dtype.size());
         let is_dense = step > 0 && (1..=2 * rows * columns).contains(&span);
         (is_dense && bytes <= MOST_BYTES_AHEAD).then_some((next.address, bytes))
