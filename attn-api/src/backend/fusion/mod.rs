@@ -26,6 +26,7 @@
 
 mod access;
 mod draft;
+#[cfg(feature = "_gpu")]
 #[doc(hidden)]
 pub mod gpu;
 mod job;
