@@ -5,6 +5,7 @@ mod gradients;
 mod long;
 mod plans;
 mod random_problems;
+mod slow_tools;
 mod sparsity;
 mod threads;
 
