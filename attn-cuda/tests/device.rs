@@ -33,13 +33,14 @@ fn open_cuda() -> Option<Arc<CudaBackend>> {
     }
 }
 
-/// The part of the suite that is quick enough for compute-sanitizer.
+/// The part of the suite that is quick enough for compute-sanitizer. `ATTN_CUDA_FAMILY` picks one family.
 #[test]
 fn the_small_suite_passes() {
     let Some(backend) = open() else { return };
-    let report = Suite::new().small().run(&backend);
+    let family = std::env::var("ATTN_CUDA_FAMILY");
+    let report = family.iter().fold(Suite::new().small(), Suite::family).run(&backend);
     println!("{report}");
-    assert!(report.is_success());
+    assert!(report.is_success() && report.passed() > 0);
 }
 
 #[test]
@@ -59,6 +60,25 @@ fn every_tile_that_a_hint_can_reach_is_right() {
         ran += 1;
     }
     assert!(ran > 0 || backend.families() == ["plain"]);
+}
+
+/// Few parts and many are merged by different code, and a ragged batch has both in one launch.
+#[test]
+fn any_number_of_parts_is_merged() {
+    let Some(backend) = open() else { return };
+    for (dtype, rows, size) in [(DType::BF16, 150, 128), (DType::F16, 3, 64), (DType::F32, 5, 35)] {
+        let level = Case::random([2, 4, 2, rows, 9000, size], dtype, 1).unwrap();
+        for case in [level.clone(), level.kv_lens(&[9000, 700])] {
+            let mut resident = case.upload(&backend).unwrap();
+            for parts in [2, 5, 32, 33, 50] {
+                let mut plan = resident.plan(&Hints::new().with_splits(parts)).unwrap();
+                assert_eq!(plan.choice().splits(), parts);
+                resident.run(&mut plan).unwrap();
+                let judged = case.judge_sample(&resident.outputs().unwrap(), 64);
+                judged.unwrap_or_else(|error| panic!("{}: {error}", plan.choice()));
+            }
+        }
+    }
 }
 
 /// Long rows take tiles of their own, and are where truncated sums would show.

@@ -133,7 +133,7 @@ class Workload:
         from fa3_fwd_interface import _flash_attn_forward as forward
 
         options = {"causal": self.options.get("causal", False)}
-        if self.lengths[0] == 1:
+        if self.lengths[0] < self.lengths[1]:
             options["num_splits"] = 0
         if "bounds" not in self.options:
             return lambda: forward(q, k, v, **options)[0]
@@ -185,6 +185,7 @@ def groups() -> dict[str, list[Workload]]:
         "mma": forward_shapes([64, 128], ["attn-kit mma", "FlashAttention-2"]),
         "other": [
             Workload("heads 32/8 L8k causal", 2, (32, 8), (8192, 8192), 128, [ours, fa3], causal),
+            Workload("256 queries on 32k keys", 1, (8, 8), (256, 32768), 128, [ours, fa3]),
             long("ragged causal", [ours, fa3], ragged),
             long("fp8 L16k full", [ours, fa3], {}, dtype=torch.float8_e4m3fn),
             long("fp8 L16k causal", [ours, fa3], causal, dtype=torch.float8_e4m3fn),

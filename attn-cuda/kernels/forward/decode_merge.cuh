@@ -1,55 +1,8 @@
 // The end of a `decode` item. Its teams merge in shared memory. If its keys were split, the block that
 // finishes last then merges all the parts, in their own order, so the bits do not depend on which it is.
 
-constexpr int QUADS = VALUE_SIZE / 4;
-
 // Each batch of reads is a round trip to L2, with the whole GPU waiting.
 constexpr int PARTS_AT_ONCE = 17;
-
-// Four features of a row, as weighted sums.
-struct Quad {
-    Mass mass;
-    float4 sums;
-
-    DEVICE float4 times(float factor) const {
-        return {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
-    }
-};
-
-// Other blocks' results are read from L2, since L1 does not see their writes.
-template <class T, bool IS_GLOBAL> DEVICE T read_partial(const float* address) {
-    if constexpr (IS_GLOBAL) return __ldcg(reinterpret_cast<const T*>(address));
-    else return *reinterpret_cast<const T*>(address);
-}
-
-// Merges four features of `count` partial rows, which lie `pitch` floats apart, `BATCH` reads at a time.
-template <int BATCH, bool IS_GLOBAL> DEVICE Quad merge_quad(const float* first, i64 pitch, int count, int feature) {
-    Quad merged{{-INF, 0.0f}, {0.0f, 0.0f, 0.0f, 0.0f}};
-#pragma unroll 1
-    for (int start = 0; start < count; start += BATCH) {
-        Quad parts[BATCH];
-        float top = merged.mass.peak;
-        UNROLL for (int n = 0; n < BATCH; ++n) {
-            const float* row = first + min(start + n, count - 1) * pitch;
-            const float2 mass = read_partial<float2, IS_GLOBAL>(row + PARTIAL_MASS);
-            parts[n] = {{mass.x, start + n < count ? mass.y : 0.0f}, read_partial<float4, IS_GLOBAL>(row + feature)};
-            top = fmaxf(top, mass.x);
-        }
-        merged = {{top, merged.mass.under(top)}, merged.times(Mass{merged.mass.peak, 1.0f}.under(top))};
-        UNROLL for (int n = 0; n < BATCH; ++n) {
-            const Quad part = parts[n];
-            const float weight = part.mass.sum * fast_exp2(part.mass.peak == top ? 0.0f : (part.mass.peak - top) * LOG2_E);
-            // With no branch, the parts' exponentials overlap.
-            const auto add = [&](float& sum, float term) { sum = fmaf(weight, part.mass.sum == 0.0f ? 0.0f : term, sum); };
-            add(merged.sums.x, part.sums.x);
-            add(merged.sums.y, part.sums.y);
-            add(merged.sums.z, part.sums.z);
-            add(merged.sums.w, part.sums.w);
-            merged.mass.sum += weight;
-        }
-    }
-    return merged;
-}
 
 DEVICE void store_quad(const Params& p, const Item& item, Row row, int feature, Quad quad) {
     const float4 value = quad.times(normaliser(quad.mass.sum) * finish_row(p, item, row, quad.mass, feature == 0));

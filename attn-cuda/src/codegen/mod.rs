@@ -178,7 +178,7 @@ pub(crate) fn source(variant: &Variant, pass: Pass<'_>) -> String {
 }
 
 fn forward_files(variant: &Variant) -> Vec<&'static str> {
-    let mut files = vec![kernel_file!("forward/finish.cuh")];
+    let mut files = vec![kernel_file!("forward/finish.cuh"), kernel_file!("forward/merge.cuh")];
     if variant.has_heads {
         files.push(kernel_file!("forward/clear.cuh"));
     }

@@ -23,6 +23,8 @@ const MOST_BYTES_EVICTED_FIRST: usize = 200 << 20;
 const MOST_BYTES_MERGED_IN_PLACE: usize = 96 << 10;
 /// More blocks than this only cost time, most of all the idle ones of a plan that can be updated.
 const MOST_MERGE_BLOCKS: usize = 8192;
+/// As in the kernel, which up to here takes a thread for four features, and past it a block for 32.
+const FEW_PARTS: usize = 32;
 
 /// Threads, as the kernels' launch bounds give them, and dynamic shared memory.
 const MERGE_BLOCK: (usize, usize) = (256, 0);
@@ -57,6 +59,7 @@ pub(super) struct Launches {
     transpose: Step,
     main: Step,
     merge: Option<Step>,
+    has_few_parts: bool,
     /// Offsets into the upload.
     counter: Option<u64>,
     arrivals: Option<u64>,
@@ -146,10 +149,10 @@ impl Part {
             && (self.room.is_some() || work.main.count > self.sharing.workers);
         let launches = Launches {
             grid: work.grid,
-
             transpose: upload.step(&work.transpositions),
             main: upload.step(&work.main),
             merge: (!merges_in_place).then(|| upload.step(&work.merges)),
+            has_few_parts: work.most_splits <= FEW_PARTS,
             counter: has_counter.then(|| upload.add(&[0, items as u32])),
             arrivals: merges_in_place.then(|| upload.add(&vec![0_u32; work.partials])),
             lists: Lists::new(&work, list_room, upload, &mut value_tiles),
@@ -224,9 +227,13 @@ impl Part {
             queue.launch(&self.functions.main, [blocks, 1, 1], block, arguments)?;
         }
         if let Some(step) = launches.merge.filter(|step| step.count > 0) {
-            let strips = problem.value_size().div_ceil(32);
-            let rows = MOST_MERGE_BLOCKS.div_ceil(step.count as usize * strips);
-            let blocks = [step.count, rows.min(self.partial_rows) as u32, strips as u32];
+            let (rows, size) = (self.partial_rows, problem.value_size());
+            let (wanted, strips) = match launches.has_few_parts {
+                true => ((rows * size.div_ceil(4)).div_ceil(MERGE_BLOCK.0), 1),
+                false => (rows, size.div_ceil(32)),
+            };
+            let most = MOST_MERGE_BLOCKS.div_ceil(step.count as usize * strips);
+            let blocks = [step.count, wanted.min(most) as u32, strips as u32];
             let params = queue.with_items(params, step);
             queue.launch(&self.functions.merge, blocks, MERGE_BLOCK, [argument(&params)])?;
         }
