@@ -12,6 +12,7 @@ pub enum Error {
     Attention(#[from] attn_api::Error),
     /// A file or folder could not be read or written.
     #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
     Io {
         /// The file or folder.
         path: PathBuf,
@@ -20,12 +21,16 @@ pub enum Error {
     },
     /// A file does not describe a problem that can be run.
     #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
     InvalidFile {
         /// The file.
         path: PathBuf,
         /// What is wrong with it.
         reason: String,
     },
+    /// A case has an option that case files lack. The text names it.
+    #[error("a case file cannot hold {0}")]
+    Unsavable(&'static str),
     /// Results were compared with a case that holds none.
     #[error("the case holds no expected values (`out`, `lse` or a gradient), or only empty ones")]
     NothingExpected,

@@ -72,6 +72,7 @@ impl Case {
     }
 
     /// Whether the case's file held results with at least one element.
+    #[doc(hidden)]
     pub fn has_expected(&self) -> bool {
         self.expected.iter().any(|(_, tensor)| tensor.len() > 0)
     }

@@ -7,19 +7,19 @@
 //! attn_conformance::assert_conforms(&backend);
 //! ```
 //!
-//! [`Suite`] runs the same checks with a filter and progress, and gives a [`Report`]. A [`Case`] is
-//! one problem, read from a file or made at random, which any backend can run:
+//! A [`Suite`] runs some of those checks, or seeded random problems, and gives a [`Report`]. A
+//! [`Case`] is one problem, read from a file or built in Rust, which any backend can run:
 //!
 //! ```no_run
-//! use attn_api::{DType, Hints};
-//! use attn_conformance::Case;
+//! use attn_api::DType;
+//! use attn_conformance::{Case, Suite};
 //!
 //! let backend = attn_api::registry::best()?;
-//! let case = Case::random([1, 16, 4, 4096, 4096, 128], DType::BF16, 0)?.causal();
-//! let mut resident = case.upload(&backend)?;
-//! let mut plan = resident.plan(&Hints::new())?;
-//! let times = backend.time(20, &mut || resident.run(&mut plan))?;
-//! let accuracy = case.judge_sample(&resident.outputs()?, 64)?;
+//! let report = Suite::new().run_random(&backend, 0..1000);
+//! assert!(report.is_success(), "{report}");
+//!
+//! let case = Case::random([1, 8, 2, 300, 300, 64], DType::BF16, 0)?.causal();
+//! case.judge(&case.run(&backend)?)?;
 //! # Ok::<(), attn_conformance::Error>(())
 //! ```
 
@@ -30,6 +30,7 @@ mod fused;
 mod host_tensor;
 mod judge;
 mod mask_check;
+mod random;
 mod reference;
 mod resident;
 mod sample;
@@ -39,9 +40,15 @@ mod tolerance;
 
 pub use case::{Case, Position, Shape, case_files};
 pub use error::{Error, Result};
-pub use fused::FusedCase;
 pub use host_tensor::HostTensor;
 pub use judge::Accuracy;
 pub use mask_check::check_mask;
-pub use resident::{Outputs, Resident};
-pub use suite::{Failure, Progress, Report, Suite, Survey, assert_conforms, required_backends};
+pub use resident::Outputs;
+pub use suite::{Failure, Report, Suite, assert_conforms};
+// For attn-kit's own command, tests and benchmarks. They may change in any release.
+#[doc(hidden)]
+pub use {
+    fused::FusedCase,
+    resident::Resident,
+    suite::{Progress, required_backends},
+};

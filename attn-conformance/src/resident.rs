@@ -115,9 +115,14 @@ impl Case {
     /// Runs the case once, with the backend's own choice of kernel: forward, and then backward if
     /// it has a [`d_out`](Self::d_out).
     pub fn run(&self, backend: &Arc<dyn AttentionBackend>) -> Result<Outputs> {
+        self.run_with(backend, &Hints::new())
+    }
+
+    /// [`run`](Self::run), with both passes following `hints`.
+    pub fn run_with(&self, backend: &Arc<dyn AttentionBackend>, hints: &Hints) -> Result<Outputs> {
         let mut resident = self.upload(backend)?;
-        let mut plan = resident.plan(&Hints::new())?;
-        let backward = self.has_backward().then(|| resident.plan_backward(&Hints::new()));
+        let mut plan = resident.plan(hints)?;
+        let backward = self.has_backward().then(|| resident.plan_backward(hints));
         let backward = backward.transpose()?;
         resident.run(&mut plan)?;
         backward.map(|mut plan| resident.run_backward(&mut plan)).transpose()?;
@@ -125,6 +130,7 @@ impl Case {
     }
 
     /// Copies the tensors to the backend's device. The outputs start as NaN, between guard bytes.
+    #[doc(hidden)]
     pub fn upload(&self, backend: &Arc<dyn AttentionBackend>) -> Result<Resident> {
         self.problem()?;
         let place = |role, tensor: &_| Placed::input(&**backend, tensor, self.storage_of(role));
@@ -217,7 +223,8 @@ impl Resident {
         Ok(())
     }
 
-    fn lend(&mut self, workspace: Option<usize>) -> Result<()> {
+    /// Lends later runs a workspace of NaNs, if `workspace` gives its size.
+    pub(crate) fn lend(&mut self, workspace: Option<usize>) -> Result<()> {
         let place = |bytes| Placed::output(&*self.backend, DType::Bool, &[bytes], Storage::Packed);
         self.results.workspace = workspace.map(place).transpose()?;
         Ok(())

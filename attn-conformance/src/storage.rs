@@ -1,6 +1,9 @@
 //! Lays tensors out in a backend's memory, with poison in every byte that is not an element.
 
 use attn_api::{AttentionBackend, DType, Layout, Memory, View, ViewMut};
+use rand::rngs::SmallRng;
+use rand::seq::SliceRandom;
+use rand::{Rng, SeedableRng};
 
 use crate::host_tensor::{try_repeat, unravel};
 use crate::{Error, HostTensor, Result};
@@ -27,6 +30,9 @@ pub(crate) enum Storage {
     Reversed(usize),
     /// With stride 0 on this axis, along which the values must repeat.
     Repeated(usize),
+    /// With a seeded order of axes, gaps and offset. Unless each row stays a run of aligned
+    /// vectors, axes may also run backwards, and the first element is never aligned.
+    Scattered { seed: u16, has_vector_rows: bool },
 }
 
 impl Storage {
@@ -41,6 +47,11 @@ impl Storage {
             Self::Gaps(elements) => sizes[3] += elements,
             Self::Repeated(axis) => sizes[axis] = 1,
             Self::Packed | Self::Reversed(_) => {}
+            Self::Scattered { seed, has_vector_rows } => {
+                let rng = &mut SmallRng::seed_from_u64(seed.into());
+                let (strides, start) = scatter(rng, sizes, has_vector_rows);
+                return Ok(Layout::strided(dtype, shape, &strides[missing..], offset + start)?);
+            }
         }
         let stored = Layout::new(dtype, &order.map(|axis| sizes[axis]))?;
         let mut strides = order.map(|axis| stored.strides()[axis]);
@@ -54,6 +65,24 @@ impl Storage {
         }
         Ok(Layout::strided(dtype, shape, &strides[missing..], offset)?)
     }
+}
+
+/// Strides, and the offset of the first element.
+fn scatter(rng: &mut SmallRng, sizes: [usize; 4], has_vector_rows: bool) -> ([isize; 4], usize) {
+    let mut order = [3, 2, 1, 0];
+    let keeps_rows = has_vector_rows || rng.random();
+    order[usize::from(keeps_rows)..].shuffle(rng);
+    let unit = if has_vector_rows { 16 } else { 1 };
+    let (mut strides, mut start, mut step) = ([0; 4], unit * rng.random_range(0..3), 1);
+    for axis in order {
+        strides[axis] = step as isize;
+        if !has_vector_rows && rng.random_bool(0.2) {
+            strides[axis] *= -1;
+            start += step * (sizes[axis] - 1);
+        }
+        step = step * sizes[axis] + unit * rng.random_range(0..2);
+    }
+    (strides, start | usize::from(!has_vector_rows))
 }
 
 /// A tensor on a device, between guard bytes.

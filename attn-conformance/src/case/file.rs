@@ -2,14 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use safetensors::SafeTensors;
-use safetensors::tensor::TensorView;
 
-use super::stored::{FLOATS, Parsed, Stored, whole};
-use crate::{Case, Error, HostTensor, Outputs, Result};
+use super::stored::{Parsed, Stored, whole};
+use crate::{Case, Error, HostTensor, Result};
 
 const TENSORS: [&str; 18] = [
     "q",
@@ -61,39 +59,6 @@ impl Case {
         let bytes = fs::read(path).map_err(Error::io(path))?;
         parse(&bytes).map_err(|reason| Error::InvalidFile { path: path.into(), reason })
     }
-}
-
-impl Outputs {
-    /// Writes `out`, `lse` and any gradients as safetensors. The file appears whole or not at all.
-    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        let views = self.named().map(|(name, tensor)| {
-            let stored = FLOATS.iter().find(|(_, dtype)| *dtype == tensor.dtype());
-            let dtype = stored.expect("results are f32, f16 or bf16").0;
-            let shape = self.saved_sinks_shape.as_deref().filter(|_| name == "d_sinks");
-            TensorView::new(dtype, shape.unwrap_or(tensor.shape()).into(), tensor.bytes())
-                .map(|view| (name, view))
-        });
-        let views: Result<Vec<_>, _> = views.collect();
-        let bytes = views.and_then(|views| safetensors::serialize(views, None));
-        let written = bytes.map_err(io::Error::other).and_then(|bytes| replace(path, &bytes));
-        written.map_err(Error::io(path))
-    }
-}
-
-fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    // A rename would replace a link or a device itself, not what it stands for.
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    let folder = path.parent().filter(|_| !path.exists() || path.is_file());
-    let folder = folder.ok_or_else(|| io::Error::other("it is not a regular file"))?;
-    let mut file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
-    if let Ok(older) = fs::metadata(&path) {
-        file.as_file().set_permissions(older.permissions())?;
-    }
-    file.write_all(bytes)?;
-    file.as_file().sync_all()?;
-    file.persist(&path)?;
-    Ok(())
 }
 
 fn parse(bytes: &[u8]) -> Parsed<Case> {

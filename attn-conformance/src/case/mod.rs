@@ -2,6 +2,7 @@
 
 mod file;
 mod random;
+mod save;
 mod serving;
 mod stored;
 mod training;
@@ -235,11 +236,13 @@ impl Case {
 
     /// Stores `q`, `k`, `v`, the output and their gradients as `[B, L, H, D]`, as a model's
     /// projections do.
+    #[doc(hidden)]
     pub fn position_major(self) -> Self {
         self.stored(&["q", "k", "v", "out", "d_out", "dq", "dk", "dv"], Storage::Swapped(1, 2))
     }
 
     /// Asks for the output alone.
+    #[doc(hidden)]
     pub fn without_lse(mut self) -> Self {
         self.wants_lse = false;
         self

@@ -58,12 +58,13 @@ impl Case {
     }
 
     /// Whether the case has a backward pass.
+    #[doc(hidden)]
     pub fn has_backward(&self) -> bool {
         self.options.d_out.is_some()
     }
 
     /// Asks for the gradients of `q`, `k` and `v` alone.
-    pub fn with_frozen_options(mut self) -> Self {
+    pub(crate) fn with_frozen_options(mut self) -> Self {
         self.has_frozen_options = true;
         self
     }

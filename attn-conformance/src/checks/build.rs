@@ -114,7 +114,7 @@ pub(super) fn bounds(lens: &[usize]) -> Vec<usize> {
 
 impl Case {
     /// Puts NaN in every query, key, value and `d_out` row that no sequence or active head uses.
-    pub(super) fn with_garbage(mut self) -> Result<Self> {
+    pub(crate) fn with_garbage(mut self) -> Result<Self> {
         let unused = |tensor: &HostTensor, span: fn(&Self, usize) -> crate::reference::Span| {
             let [batch, _, positions, _] = tensor.four_axes();
             let mut is_unused = vec![true; batch * positions];

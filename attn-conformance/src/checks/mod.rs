@@ -20,7 +20,7 @@ mod options;
 mod paging;
 mod prefixes;
 mod probes;
-mod recipe;
+pub(crate) mod recipe;
 mod selection;
 mod sequences;
 mod visibility;
@@ -31,6 +31,7 @@ use attn_api::{AttentionBackend, DType, Feature};
 
 use crate::reference::{GradientReference, Reference};
 use crate::{Accuracy, Case, Error, Result};
+pub(crate) use paging::sharing;
 
 static DTYPES: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::F8E4M3];
 /// The types that have gradients.

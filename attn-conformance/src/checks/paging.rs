@@ -90,7 +90,7 @@ fn page_sizes(checks: &mut Checks) {
     }
 }
 
-pub(super) fn sharing(mut case: Case, paging: Paging) -> Result<Case> {
+pub(crate) fn sharing(mut case: Case, paging: Paging) -> Result<Case> {
     for tensor in [&mut case.k, &mut case.v] {
         *tensor = tensor.gather(tensor.four_axes(), |[batch, head, key]| {
             Some([if key < paging.shared_keys { 0 } else { batch }, head, key])

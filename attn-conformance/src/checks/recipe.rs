@@ -10,14 +10,14 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
 /// The operations that a step can be. The first [`INTEGER_STEPS`] take integers alone.
-pub(super) const STEPS: usize = 41;
+pub(crate) const STEPS: usize = 41;
 const INTEGER_STEPS: usize = 19;
 
 /// Where integer division, shifts and wrapping go wrong.
 const EDGES: [i32; 13] = [0, 1, -1, 2, -7, 7, 31, 32, 33, -32, 1 << 30, i32::MAX, i32::MIN];
 
 #[derive(Clone)]
-pub(super) struct Recipe {
+pub(crate) struct Recipe {
     seed: u64,
     steps: Vec<usize>,
     /// Whether every step takes one edge value by row and one by key.
@@ -26,7 +26,7 @@ pub(super) struct Recipe {
 
 impl Recipe {
     /// These steps in a seeded order, each on seeded earlier values.
-    pub(super) fn new(seed: u64, steps: impl IntoIterator<Item = usize>) -> Self {
+    pub(crate) fn new(seed: u64, steps: impl IntoIterator<Item = usize>) -> Self {
         let mut steps: Vec<usize> = steps.into_iter().collect();
         steps.shuffle(&mut SmallRng::seed_from_u64(seed));
         Self { seed, steps, is_on_edges: false }
@@ -38,7 +38,7 @@ impl Recipe {
     }
 
     /// Adds one of eight levels to the score. A change in any step's value is likely to move it.
-    pub(super) fn change<'t>(&self, score: F32<'t>, at: Coords<'t>) -> F32<'t> {
+    pub(crate) fn change<'t>(&self, score: F32<'t>, at: Coords<'t>) -> F32<'t> {
         score + self.trace(at).level().to_f32() * 0.5
     }
 

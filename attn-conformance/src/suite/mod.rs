@@ -2,19 +2,22 @@
 
 mod batches;
 mod far_rows;
+mod random;
 mod report;
 mod trial;
 
 use std::io::{self, Write};
 use std::num::NonZero;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::{env, thread};
+use std::{env, iter, thread};
 
-use attn_api::{AttentionBackend, DType, registry};
+use attn_api::{AttentionBackend, DType};
 
 use crate::checks::{self, Check};
-pub use report::{Failure, Report, Survey};
+use crate::random::BLOCK;
+use random::RandomRun;
+pub use report::{Failure, Report};
 use trial::Trial;
 
 /// The backends that may not be skipped: the names, between commas, in the environment variable
@@ -68,6 +71,7 @@ pub struct Suite<'a> {
     family: Option<String>,
     is_small: bool,
     threads: Option<NonZero<usize>>,
+    failure_folder: Option<PathBuf>,
     observer: Option<Observer<'a>>,
 }
 
@@ -109,7 +113,15 @@ impl<'a> Suite<'a> {
         self
     }
 
+    /// Saves the failed problems of [`run_random`](Self::run_random) here, and not in the system's
+    /// temporary folder.
+    pub fn failure_folder(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.failure_folder = Some(folder.into());
+        self
+    }
+
     /// Calls `observer` after each check, from any thread, one call at a time.
+    #[doc(hidden)]
     pub fn on_progress(mut self, observer: impl Fn(Progress<'_>) + Send + Sync + 'a) -> Self {
         self.observer = Some(Box::new(observer));
         self
@@ -122,58 +134,89 @@ impl<'a> Suite<'a> {
 
     /// Runs the checks on one backend.
     pub fn run(&self, backend: &Arc<dyn AttentionBackend>) -> Report {
-        let checks = checks::all();
+        let (checks, families) = (checks::all(), self.families(backend));
         let selected = self.selected(&checks);
-        let listed = backend.families();
-        let families = self.family.as_deref().map_or(listed, |family| vec![family]);
-        let empty = Report::new(
-            &**backend,
-            &families,
-            self.filters.is_empty() && self.exceptions.is_empty(),
-        );
-        let (next, progress) = (AtomicUsize::new(0), Mutex::new((0, empty.clone())));
+        let is_whole = self.filters.is_empty() && self.exceptions.is_empty();
+        let empty = Report::new(&**backend, &families, is_whole);
+        self.share(backend, selected.iter().map(|one| [one]), selected.len(), &empty, |one| {
+            let ((name, check, dtype), report) = (one, empty.clone());
+            let is_forced = self.family.is_some();
+            let trial = Trial { backend, families: &families, is_forced, name, check, report };
+            (name.clone(), trial.run(*dtype))
+        })
+    }
+
+    /// Runs one random problem for each seed, over all the features that the backend lists, and
+    /// judges it as the checks are. Filters do not apply.
+    ///
+    /// A failure names its seed, which gives that problem again on this backend in this release.
+    /// The first ten that a case file can hold are [saved](Self::failure_folder). Each 50
+    /// neighbouring seeds share their types, head sizes and kinds of options, so that a GPU compiles
+    /// for them once.
+    pub fn run_random(
+        &self,
+        backend: &Arc<dyn AttentionBackend>,
+        seeds: impl IntoIterator<Item = u64, IntoIter: Send>,
+    ) -> Report {
+        let families = self.families(backend);
+        let empty = Report::new(&**backend, &families, false);
+        let run = RandomRun {
+            backend,
+            families: &families,
+            is_forced: self.family.is_some(),
+            folder: &self.failure_folder.clone().unwrap_or_else(env::temp_dir),
+            files: 0.into(),
+        };
+        let mut seeds = seeds.into_iter().peekable();
+        let total = seeds.size_hint().0;
+        // A thread takes a whole block, so that none waits for another's compiler.
+        let blocks = iter::from_fn(|| {
+            let block = seeds.peek()? / BLOCK;
+            let same = iter::from_fn(|| seeds.next_if(|seed| seed / BLOCK == block));
+            Some(Vec::from_iter(same.take(BLOCK as usize)))
+        });
+        self.share(backend, blocks, total, &empty, |seed| {
+            let mut report = empty.clone();
+            run.run(seed, &mut report);
+            (format!("seed {seed}"), report)
+        })
+    }
+
+    fn families<'s>(&'s self, backend: &Arc<dyn AttentionBackend>) -> Vec<&'s str> {
+        self.family.as_deref().map_or(backend.families(), |family| vec![family])
+    }
+
+    /// Shares batches of `total` items among the threads. `run` gives an item's name and findings.
+    fn share<T>(
+        &self,
+        backend: &Arc<dyn AttentionBackend>,
+        batches: impl Iterator<Item: IntoIterator<Item = T>> + Send,
+        total: usize,
+        empty: &Report,
+        run: impl Fn(T) -> (String, Report) + Sync,
+    ) -> Report {
+        const SOUND: &str = "no thread has panicked";
+        let (batches, progress) = (Mutex::new(batches), Mutex::new((0, empty.clone())));
         let work = || {
-            while let Some((name, check, dtype)) =
-                selected.get(next.fetch_add(1, Ordering::Relaxed))
-            {
-                let (is_forced, report) = (self.family.is_some(), empty.clone());
-                let trial = Trial { backend, families: &families, is_forced, name, check, report };
-                let found = trial.run(*dtype);
-                let (done, report) = &mut *progress.lock().expect("the observer did not panic");
+            let mine = iter::from_fn(|| batches.lock().expect(SOUND).next());
+            for (name, found) in mine.flatten().map(&run) {
+                let (done, report) = &mut *progress.lock().expect(SOUND);
                 *done += 1;
                 if let Some(observer) = &self.observer {
-                    let (backend, total) = (backend.name(), selected.len());
-                    let failures = found.failures();
-                    observer(Progress { backend, check: name, done: *done, total, failures });
+                    let (backend, failures) = (backend.name(), found.failures());
+                    observer(Progress { backend, check: &name, done: *done, total, failures });
                 }
                 report.absorb(found);
             }
         };
         let threads = self.threads.or(thread::available_parallelism().ok());
         thread::scope(|scope| {
-            for _ in 1..threads.map_or(1, NonZero::get) {
-                scope.spawn(work);
-            }
+            // With fewer threads than asked for, it only takes longer.
+            let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).map(drop);
+            _ = (1..threads.map_or(1, NonZero::get).min(total)).try_for_each(spawn);
             work();
         });
-        progress.into_inner().expect("the observer did not panic").1.sorted()
-    }
-
-    /// Runs the checks on every registered backend. One with no device is skipped, unless the
-    /// environment variable `ATTN_REQUIRE`, a list of names between commas, has it.
-    pub fn run_registered(&self) -> Survey {
-        let required = required_backends();
-        let names: Vec<&str> = required.iter().map(String::as_str).collect();
-        self.run_registered_requiring(&names)
-    }
-
-    /// [`run_registered`](Self::run_registered), with these names in place of `ATTN_REQUIRE`.
-    pub fn run_registered_requiring(&self, names: &[&str]) -> Survey {
-        let mut survey = Survey::requiring(names);
-        for entry in registry::all() {
-            survey.add(entry.name(), entry.open().map(|backend| self.run(&backend)));
-        }
-        survey
+        progress.into_inner().expect(SOUND).1.sorted()
     }
 
     fn selected<'c>(&self, checks: &'c [Check]) -> Vec<(String, &'c Check, DType)> {

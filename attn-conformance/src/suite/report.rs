@@ -17,7 +17,8 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// The check's name, which [`Suite::filter`](crate::Suite::filter) takes.
+    /// The check's name, which [`Suite::filter`](crate::Suite::filter) takes, or for a random
+    /// problem such as `seed 1234`.
     pub fn check(&self) -> &str {
         &self.check
     }
@@ -92,11 +93,6 @@ impl Report {
         self.failures.is_empty() && self.passed() > 0 && self.idle_families().next().is_none()
     }
 
-    /// The backend's name.
-    pub fn backend(&self) -> &str {
-        &self.backend
-    }
-
     /// The runs that passed. A check has one for each family and split count.
     pub fn passed(&self) -> usize {
         self.families.values().map(|tally| tally.passed).sum()
@@ -112,17 +108,13 @@ impl Report {
         self.declined.len()
     }
 
-    /// The names of the [declined](Self::declined) checks.
-    pub fn declined_checks(&self) -> impl Iterator<Item = &str> {
-        self.declined.iter().map(|(check, _)| check.as_str())
-    }
-
     /// The checks for which the device had too little memory.
     pub fn skipped(&self) -> usize {
         self.skipped.len()
     }
 
     /// The runs that were left out because a forced family or split count cannot take the problem.
+    #[doc(hidden)]
     pub fn unusable(&self) -> usize {
         self.families.values().map(|tally| tally.unusable).sum()
     }
@@ -218,59 +210,4 @@ impl fmt::Display for Report {
 /// A check's name without its type.
 fn stem(check: &str) -> &str {
     check.rsplit_once('/').map_or(check, |(stem, _)| stem)
-}
-
-/// What the suite found on every registered backend.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Survey {
-    reports: Vec<Report>,
-    skipped: Vec<(&'static str, attn_api::Error)>,
-    /// Required, and not run so far.
-    missing: Vec<String>,
-}
-
-impl Survey {
-    pub(super) fn requiring(names: &[&str]) -> Self {
-        let names = names.iter().copied();
-        Self { reports: Vec::new(), skipped: Vec::new(), missing: names.map(Into::into).collect() }
-    }
-
-    pub(super) fn add(&mut self, name: &'static str, report: attn_api::Result<Report>) {
-        match report {
-            Ok(report) => {
-                self.missing.retain(|required| required != name);
-                self.reports.push(report);
-            }
-            Err(reason) => self.skipped.push((name, reason)),
-        }
-    }
-
-    /// Whether a backend ran, all that ran conform, and none that `ATTN_REQUIRE` names is missing.
-    pub fn is_success(&self) -> bool {
-        let all_conform = self.reports.iter().all(Report::is_success);
-        all_conform && !self.reports.is_empty() && self.missing.is_empty()
-    }
-
-    /// The reports of the backends that ran.
-    pub fn reports(&self) -> &[Report] {
-        &self.reports
-    }
-
-    /// The backends that could not be opened, each with its reason.
-    pub fn skipped(&self) -> &[(&'static str, attn_api::Error)] {
-        &self.skipped
-    }
-}
-
-impl fmt::Display for Survey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let reports = self.reports.iter().map(Report::to_string);
-        let skipped = self.skipped.iter().map(|(name, why)| format!("{name}: skipped: {why}"));
-        let missing = self.missing.iter();
-        let missing = missing.map(|name| format!("FAILED: `{name}` is required, but did not run"));
-        let nothing = self.reports.is_empty().then(|| "FAILED: no backend ran".into());
-        let lines: Vec<String> = reports.chain(skipped).chain(missing).chain(nothing).collect();
-        f.write_str(&lines.join("\n"))
-    }
 }

@@ -254,23 +254,29 @@ impl Trial<'_> {
     }
 
     fn fail(&mut self, case: &Case, hints: &Hints, choice: Option<&Choice>, error: &Error) {
-        let asked = [
-            hints.family().map(|family| format!("family {family}")),
-            hints.splits().map(|splits| format!("{splits} splits")),
-            hints.shared_memory().map(|bytes| format!("{bytes} bytes of shared memory")),
-            hints.is_deterministic().then(|| "determinism".into()),
-        ];
-        let asked: Vec<String> = asked.into_iter().flatten().collect();
-        let asked = if asked.is_empty() { "none".into() } else { asked.join(", ") };
-        let planned = choice.map_or("none".into(), Choice::to_string);
-        let message = describe(error);
-        let (check, path) = (self.name.into(), format!("hints: {asked}; plan: {planned}"));
+        let (check, path, message) =
+            (self.name.into(), describe_path(hints, choice), describe(error));
         let failure = Failure { check, path, case: format!("{case:?}"), message };
         self.report.fail(choice.map(Choice::family).or(hints.family()), failure);
     }
 }
 
-fn describe(error: &Error) -> String {
+pub(super) fn describe_path(hints: &Hints, choice: Option<&Choice>) -> String {
+    let asked = [
+        hints.family().map(|family| format!("family {family}")),
+        hints.splits().map(|splits| format!("{splits} splits")),
+        hints.tile().map(|(rows, keys)| format!("a tile of {rows} x {keys}")),
+        hints.shared_memory().map(|bytes| format!("{bytes} bytes of shared memory")),
+        hints.is_deterministic().then(|| "determinism".into()),
+        hints.is_batch_invariant().then(|| "batch invariance".into()),
+        hints.capacity().map(|capacity| format!("{capacity:?}")),
+    ];
+    let asked: Vec<String> = asked.into_iter().flatten().collect();
+    let asked = if asked.is_empty() { "none".into() } else { asked.join(", ") };
+    format!("hints: {asked}; plan: {}", choice.map_or("none".into(), Choice::to_string))
+}
+
+pub(super) fn describe(error: &Error) -> String {
     match error {
         Error::Attention(Unsupported { .. }) => format!("it declined what it lists: {error}"),
         _ => error.to_string(),
@@ -290,7 +296,7 @@ fn has_same_bits(a: &Outputs, b: &Outputs, count: usize) -> bool {
 }
 
 /// Turns a backend's panic into a failure, so that the other checks still run.
-fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let describe = |panic: Box<dyn Any + Send>| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");

@@ -5,4 +5,5 @@ mod cases;
 mod emulated;
 mod faults;
 mod files;
+mod random;
 mod reports;

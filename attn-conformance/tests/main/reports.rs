@@ -69,18 +69,3 @@ fn progress_counts_each_check_once() {
     assert!(suite.run(&emulated::correct()).is_success());
     assert_eq!(*seen.lock().unwrap(), (1..=total).map(|done| (done, total)).collect::<Vec<_>>());
 }
-
-attn_api::register_backend!("emulated", 0, || Ok(emulated::correct()));
-attn_api::register_backend!("absent", 1, || {
-    Err(attn_api::Error::Unavailable { backend: "absent".into(), reason: "no device".into() })
-});
-
-#[test]
-fn a_missing_backend_is_skipped_unless_it_is_required() {
-    let survey = |required| Suite::new().filter("empty/batch").run_registered_requiring(required);
-    let optional = survey(&["emulated"]);
-    assert!(optional.is_success() && optional.to_string().contains("absent: skipped"));
-    assert_eq!((optional.reports().len(), optional.skipped().len()), (1, 1));
-    assert!(!survey(&["emulated", "absent"]).is_success());
-    assert!(survey(&["unlinked"]).to_string().contains("`unlinked` is required"));
-}

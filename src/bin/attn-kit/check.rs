@@ -1,6 +1,7 @@
 //! `attn-kit check`.
 
 use std::io::{Write, stdout};
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -9,41 +10,72 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::{Backend, named, named_or_all};
 
-pub fn check(backend: Option<&str>, cases: &[PathBuf]) -> Result<()> {
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The backend to check [default: every available one]
+    #[arg(long, value_name = "NAME")]
+    backend: Option<String>,
+    /// Run N seeded random problems over all options, in place of the suite
+    #[arg(long, value_name = "N", conflicts_with = "cases")]
+    random: Option<NonZeroU64>,
+    /// The seed of the first random problem. The others count up from it
+    #[arg(
+        long,
+        value_name = "S",
+        default_value_t = 0,
+        requires = "random",
+        conflicts_with = "cases"
+    )]
+    seed: u64,
+    /// Where failed random problems are saved as case files [default: the temporary folder]
+    #[arg(long, value_name = "FOLDER", requires = "random", conflicts_with = "cases")]
+    failure_folder: Option<PathBuf>,
+    /// The checks or random problems that run at once [default: one for each core]
+    #[arg(long, value_name = "N", conflicts_with = "cases")]
+    threads: Option<NonZeroUsize>,
+    /// Case files, and folders of them
+    cases: Vec<PathBuf>,
+}
+
+pub fn check(arguments: &Arguments) -> Result<()> {
     for name in required_backends() {
         named(&name).with_context(|| format!("ATTN_REQUIRE names `{name}`"))?;
     }
-    let has_passed =
-        if cases.is_empty() { run_suite(backend)? } else { check_cases(backend, cases)? };
+    let backends = named_or_all(arguments.backend.as_deref())?;
+    let has_passed = match &arguments.cases[..] {
+        [] => run_suite(&backends, arguments)?,
+        cases => check_cases(&backends, cases)?,
+    };
     ensure!(has_passed, "the check failed");
     Ok(())
 }
 
-fn run_suite(backend: Option<&str>) -> Result<bool> {
-    let bar = progress_bar(0);
-    let suite = Suite::new().on_progress(|progress| {
-        bar.set_prefix(progress.backend.to_owned());
-        bar.set_message(progress.check.to_owned());
-        bar.set_length(progress.total as u64);
-        bar.set_position(progress.done as u64);
-    });
-    let (has_passed, report) = match backend {
-        Some(name) => {
-            let report = suite.run(&named(name)?);
-            (report.is_success(), report.to_string())
-        }
-        None => {
-            let survey = suite.run_registered();
-            (survey.is_success(), survey.to_string())
-        }
-    };
-    bar.finish_and_clear();
-    writeln!(stdout(), "{report}")?;
+fn run_suite(backends: &[Backend], arguments: &Arguments) -> Result<bool> {
+    let last_seed = |count: NonZeroU64| arguments.seed.checked_add(count.get() - 1);
+    let last_seed = arguments.random.map(|count| last_seed(count).context("seeds end at 2^64 - 1"));
+    let last_seed = last_seed.transpose()?;
+    let mut has_passed = true;
+    for backend in backends {
+        let bar = progress_bar(0).with_prefix(backend.name().to_owned());
+        let suite = Suite::new().on_progress(|progress| {
+            bar.set_message(progress.check.to_owned());
+            bar.set_length(progress.total as u64);
+            bar.set_position(progress.done as u64);
+        });
+        let suite = suite.threads(arguments.threads.map_or(0, NonZeroUsize::get));
+        let suite = arguments.failure_folder.iter().fold(suite, Suite::failure_folder);
+        let report = match last_seed {
+            Some(last) => suite.run_random(backend, arguments.seed..=last),
+            None => suite.run(backend),
+        };
+        bar.finish_and_clear();
+        writeln!(stdout(), "{report}")?;
+        has_passed &= report.is_success();
+    }
     Ok(has_passed)
 }
 
-fn check_cases(backend: Option<&str>, paths: &[PathBuf]) -> Result<bool> {
-    let backends = named_or_all(backend)?;
+fn check_cases(backends: &[Backend], paths: &[PathBuf]) -> Result<bool> {
     // A path that gives no files counts as one failed case.
     let mut files = Vec::new();
     for path in paths {

@@ -43,14 +43,8 @@ enum Command {
         #[arg(long, value_name = "NAME")]
         backend: Option<String>,
     },
-    /// Run the conformance suite, or check case files against their expected values
-    Check {
-        /// The backend to check [default: every available one]
-        #[arg(long, value_name = "NAME")]
-        backend: Option<String>,
-        /// Case files, and folders of them
-        cases: Vec<PathBuf>,
-    },
+    /// Run the conformance suite or random problems, or check case files against their expected values
+    Check(check::Arguments),
     /// Check a random problem against the reference, then time it
     ///
     /// With no flags, or with --backend alone, it prints a short table.
@@ -61,7 +55,7 @@ fn main() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Devices => devices(),
         Command::Run { case, out, backend } => run(&case, &out, backend.as_deref()),
-        Command::Check { backend, cases } => check::check(backend.as_deref(), &cases),
+        Command::Check(arguments) => check::check(&arguments),
         Command::Bench(arguments) => bench::bench(&arguments),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
