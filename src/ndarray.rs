@@ -12,6 +12,7 @@
 //! ```
 
 use ::ndarray::{Array, Array3, Array4, ArrayRef, ArrayRef3, ArrayRef4, Dimension};
+use attn_api::internal::check_query_shape;
 use attn_api::{DType, Element, Error, Gradients, Hints, Layout, Result, Tensors, View, ViewMut};
 
 use crate::host;
@@ -89,6 +90,7 @@ impl Forward for Attention<'_> {
         k: &ArrayRef4<T>,
         v: &ArrayRef4<T>,
     ) -> Result<(Array4<T>, Array3<f32>)> {
+        check_query_shape(q.dim().into())?;
         let (batch, heads, rows, _) = q.dim();
         let heads = self.output_heads(heads);
         let layout = Layout::new(DType::F32, &[batch, heads, rows])?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::backend::operation::{Operation, OperationPlan, Views};
 use crate::backend::validate::{ALL_AXES, four_axes};
 use crate::backend::{Operand, OperationCall, PreparedOperation};
+use crate::internal::try_with_capacity;
 use crate::{AttentionBackend, Error, Feature, Result, ViewMut};
 
 /// Copies the first slots of one page, in every head, over those of another.
@@ -77,7 +78,8 @@ fn checked(pool: ViewMut<'_>) -> Result<(Operand, Views<'_>)> {
 
 fn check_copies(copies: &[PageCopy], [pages, _, page_size, _]: [usize; 4]) -> Result<()> {
     let invalid = |reason: String| Err(Error::option("page copies", reason));
-    let mut targets: Vec<u32> = copies.iter().map(|copy| copy.target()).collect();
+    let mut targets = try_with_capacity(copies.len())?;
+    targets.extend(copies.iter().map(|copy| copy.target()));
     targets.sort_unstable();
     if let Some(pair) = targets.windows(2).find(|pair| pair[0] == pair[1]) {
         return invalid(format!("page {} is written twice", pair[0]));

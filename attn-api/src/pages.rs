@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use crate::internal::try_with_capacity;
+use crate::internal::{check_room, try_with_capacity};
 use crate::limits::{self, MAX_LENGTH, MAX_SEQUENCES, MAX_TABLE_LENGTH};
 use crate::{Error, Result};
 
@@ -40,6 +40,7 @@ impl PageTables {
         limits::check("the number of positions", longest, MAX_LENGTH)?;
         let count = lens.iter().map(|len| len.div_ceil(page_size)).fold(0, usize::saturating_add);
         limits::check("the number of page ids", count, MAX_TABLE_LENGTH)?;
+        check_room(lens.len(), 4 * size_of::<usize>())?;
         let (mut starts, mut ids, mut highest) = (vec![0], try_with_capacity(count)?, None);
         let mut tables = tables.into_iter();
         for (sequence, &len) in lens.iter().enumerate() {

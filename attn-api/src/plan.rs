@@ -2,6 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::backend::{BackwardProblem, Call, Prepared, Problem, Update, prefixes};
+use crate::internal::check_room;
 use crate::{
     Attention, AttentionBackend, Choice, DType, Error, Gradients, Hints, Result, Tensor, Tensors,
     View, ViewMut,
@@ -106,9 +107,13 @@ impl Plan {
                     "a capacity, batch invariance and shared prefixes are for the forward pass";
                 return Err(unusable(reason));
             }
-            Some(problem) => backend.plan_backward(&problem, hints)?,
+            Some(problem) => {
+                check_room_to_plan(&problem, hints)?;
+                backend.plan_backward(&problem, hints)?
+            }
             None => {
                 hints.capacity().map_or(Ok(()), |capacity| capacity.admit(problem))?;
+                check_room_to_plan(problem, hints)?;
                 match hints.shares_prefixes {
                     true => prefixes::prepare(backend, problem, hints)?,
                     false => backend.plan(problem, hints)?,
@@ -211,6 +216,18 @@ impl fmt::Debug for Plan {
 pub(crate) fn check_support(backend: &dyn AttentionBackend, call: &Call<'_>) -> Result<()> {
     backend.features().check(backend.name(), &call.problem)?;
     check_reach(backend, call.views())
+}
+
+/// For the copies that a backend makes of a problem's tables, sequences and heads. The scheduler
+/// does the same for work items.
+fn check_room_to_plan(problem: &Problem, hints: &Hints) -> Result<()> {
+    let programs = [problem.score(), problem.mask()].into_iter().flatten();
+    let entries = programs.flat_map(|program| program.tables()).map(|table| table.words().len());
+    let words = entries.sum::<usize>() + problem.pages().map_or(0, |pages| pages.ids().len());
+    let listed = if problem.is_uniform() { 0 } else { problem.sequences().len() };
+    let room = hints.capacity().map_or(0, |capacity| capacity.sequences());
+    let sequences = listed.max(room);
+    check_room(words.saturating_add(12 * sequences + 4 * problem.q_heads()), 3 * size_of::<u32>())
 }
 
 pub(crate) fn mismatch((what, tensor): (&str, Option<&str>)) -> Result<()> {

@@ -103,14 +103,17 @@ impl CudaMemory {
 
     fn download(&self) -> Result<Vec<u8>> {
         let mut copy = attn_api::internal::try_with_capacity(self.bytes)?;
-        copy.resize(self.bytes, 0);
+        let room = &mut copy.spare_capacity_mut()[..self.bytes];
         let copied = self.stream.context().bind_to_thread().and_then(|()| {
             // SAFETY: both sides hold `self.bytes`, and a copy to pageable memory has finished
             // when the call returns.
-            unsafe { result::memcpy_dtoh_async(&mut copy, self.pointer, self.stream.cu_stream()) }?;
+            unsafe { result::memcpy_dtoh_async(room, self.pointer, self.stream.cu_stream()) }?;
             self.stream.synchronize()
         });
-        copied.while_doing("reading a result").map(|()| copy)
+        copied.while_doing("reading a result")?;
+        // SAFETY: the copy has written this many bytes.
+        unsafe { copy.set_len(self.bytes) };
+        Ok(copy)
     }
 }
 

@@ -1,5 +1,6 @@
 //! candle's types, shapes and strides in attn-kit's terms.
 
+use attn_api::internal::check_query_shape;
 use attn_api::{DType, Error, Layout, Result};
 use candle_core::op::BackpropOp;
 use candle_core::{Storage, StorageRef, Tensor};
@@ -69,6 +70,7 @@ impl Outputs {
         [q, _, v]: [&Tensor; 3],
         with_lse: bool,
     ) -> Result<Self> {
+        check_query_shape(four_axes("q", q)?)?;
         let heads = attention.output_heads(four_axes("q", q)?[1]);
         Self::like("q", q, heads, four_axes("v", v)?[3], with_lse)
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use crate::backend::operation::{OperationPlan, Views};
 use crate::backend::validate::{ALL_AXES, WIDE_FLOATS, expect, four_axes, row_scales};
+use crate::internal::try_with_capacity;
 use crate::{AttentionBackend, DType, Error, Result, Rope, View, ViewMut, limits};
 use problem::{AppendProblem, RowWrite};
 
@@ -73,7 +74,8 @@ impl Append {
 }
 
 fn check_slots(slots: &[u32], pool: usize) -> Result<()> {
-    let mut used: Vec<u32> = slots.iter().copied().filter(|&slot| slot != Append::SKIP).collect();
+    let mut used = try_with_capacity(slots.len())?;
+    used.extend(slots.iter().copied().filter(|&slot| slot != Append::SKIP));
     used.sort_unstable();
     if let Some(last) = used.last().filter(|&&last| last as usize >= pool) {
         return Err(Error::option("slots", format!("slot {last} is past the pool's {pool} slots")));

@@ -46,9 +46,7 @@ impl Program {
     }
 
     pub(super) fn lookup(&mut self, values: impl Iterator<Item = i32>, index: NodeId) -> NodeId {
-        let mut words: Vec<u32> = values.map(i32::cast_unsigned).collect();
-        words.resize(words.len().max(1), 0);
-        self.tables.push(TableData::new(Type::I32, words.into()));
+        self.tables.push(TableData::new(Type::I32, values.map(i32::cast_unsigned).collect()));
         self.push(Op::Table { table: self.tables.len() - 1, index }, Type::I32)
     }
 

@@ -12,6 +12,7 @@ use super::sequences::Sequences;
 use super::validate::ALL_AXES;
 use super::{Band, Call, Kernel, Operand, Prepared, Problem, Sequence, Update};
 use crate::attention::{Offsets, Options};
+use crate::internal::check_room;
 use crate::ir::{BinaryOp, Coord, Op, Program, Type};
 use crate::{
     AttentionBackend, Capacity, DType, Error, Hints, Layout, MergePlan, MergeTensors, PageTables,
@@ -57,6 +58,8 @@ pub(crate) fn prepare(
     let apart =
         "need the queries in one run: ragged, one for each sequence, or stored as [B, L, H, D]";
     let tokens = problem.q().packed().ok_or_else(|| unusable(apart))?.shape()[2];
+    // The two parts list each token and sequence again, in lists that double, and copy the page ids.
+    check_room(tokens + pages.lens().len() + pages.ids().len() / 32, 8 * size_of::<Sequence>())?;
     let (groups, mut hints) = (groups(pages), hints.clone());
     hints.shares_prefixes = false;
     let shared = groups.iter().map(|group| group.keys).max().unwrap_or(0);

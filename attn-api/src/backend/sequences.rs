@@ -1,8 +1,12 @@
 use std::sync::Arc;
 
 use crate::attention::{Offsets, Options};
+use crate::internal::check_room;
 use crate::limits::{self, MAX_LENGTH, MAX_SEQUENCES};
 use crate::{Error, PageTables, Result};
+
+/// A list that doubles as it is collected, and its shared copy.
+const LISTING_BYTES: usize = 3 * size_of::<Sequence>();
 
 /// Where one sequence lies in the tensors, however the batch is stored.
 ///
@@ -135,6 +139,7 @@ impl Sequences {
         if is_uniform {
             return Ok(Self::Uniform { first: sequence(0)?, count });
         }
+        check_room(count, LISTING_BYTES)?;
         let ragged = [queries.bounds.is_some(), keys.bounds.is_some()];
         Ok(Self::listed((0..count).map(sequence).collect::<Result<_>>()?, ragged))
     }
@@ -159,6 +164,7 @@ impl Sequences {
                 Ok(Self::Uniform { first: changed(first)?, count })
             }
             _ => {
+                check_room(self.len(), LISTING_BYTES)?;
                 let all = (0..self.len()).map(|index| changed(self.get(index)));
                 Ok(Self::listed(all.collect::<Result<_>>()?, self.ragged()))
             }

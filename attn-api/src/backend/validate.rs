@@ -4,6 +4,7 @@ use super::heads::ActiveHeads;
 use super::sequences::Sequences;
 use super::{Band, Call, Dropout, Feature, Operand, Problem, lower};
 use crate::expr::{Fit, SlotId, SlotUse};
+use crate::internal::check_query_shape;
 use crate::ir::{Op, Program, Scalar, Type};
 use crate::{Attention, DType, Error, Layout, Result, Tensors, View, limits};
 
@@ -131,8 +132,7 @@ fn check_main_tensors(tensors: &Tensors<'_>, out_heads: Option<usize>) -> Result
         let reason = format!("its {kv_heads} heads do not divide the {heads} heads of q");
         return Err(Error::tensor("k", reason));
     }
-    limits::check("the number of heads", heads, limits::MAX_HEADS)?;
-    limits::check("the number of query rows", batch * heads * rows, limits::MAX_ROWS)?;
+    check_query_shape([batch, heads, rows, head_size])?;
 
     let is_quantised = dtype != DType::F8E4M3 && k.dtype().largest_code().is_some();
     let kv_type = if is_quantised { k.dtype() } else { dtype };

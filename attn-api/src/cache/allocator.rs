@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::internal::check_room;
 use crate::{Error, PageCopy, PageTables, Result};
 
 /// Names a sequence of one [`KvCache`](super::KvCache). No name is ever used again.
@@ -48,9 +49,10 @@ fn unknown(id: SequenceId) -> Error {
 }
 
 impl Allocator {
-    pub(super) fn new(pages: usize, page_size: usize) -> Self {
+    pub(super) fn new(pages: usize, page_size: usize) -> Result<Self> {
+        check_room(pages, size_of::<usize>() + size_of::<u32>())?;
         let free = (0..pages as u32).rev().collect();
-        Self { page_size, holders: vec![0; pages], free, sequences: HashMap::new() }
+        Ok(Self { page_size, holders: vec![0; pages], free, sequences: HashMap::new() })
     }
 
     pub(super) fn free_pages(&self) -> usize {
@@ -76,6 +78,7 @@ impl Allocator {
     }
 
     pub(super) fn fork(&mut self, id: SequenceId) -> Result<SequenceId> {
+        check_room(self.held(id)?.pages.len(), size_of::<u32>())?;
         Ok(self.insert(self.held(id)?.clone()))
     }
 
@@ -140,6 +143,9 @@ impl Allocator {
         if needed > free {
             return Err(Error::CacheFull { needed, free });
         }
+        // Each new token has a slot and a position, in lists that double, and each table is copied.
+        let listed = batch.iter().map(|(id, tokens)| self.sequences[id].pages.len() / 2 + tokens);
+        check_room(listed.sum(), 48)?;
         let mut unused = self.free.iter().rev().copied();
         let (mut copies, mut slots, mut positions) = (Vec::new(), Vec::new(), Vec::new());
         let (mut tables, mut lens, mut bounds) = (Vec::new(), Vec::new(), vec![0]);

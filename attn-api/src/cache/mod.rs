@@ -81,7 +81,7 @@ impl KvCache {
         };
         Ok(Self {
             layers: (0..config.layers).map(layer).collect::<Result<_>>()?,
-            allocator: Allocator::new(config.pages, config.page_size),
+            allocator: Allocator::new(config.pages, config.page_size)?,
             backend: backend.clone(),
             config: config.clone(),
             hints: Hints::new(),

@@ -1,5 +1,4 @@
 use std::marker::PhantomData;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::handles::sealed::Handle;
@@ -11,19 +10,17 @@ use crate::ir::{TableData, Type};
 /// A plan copies it to the device. Its contents and length never cause a recompile.
 #[derive(Clone, Debug)]
 pub struct Table<T> {
-    /// An empty table holds one zero, so that it is read as any other is.
     data: TableData,
     len: usize,
     kind: PhantomData<T>,
 }
 
 impl<T: ValueKind> Table<T> {
-    /// Collects the values.
+    /// Collects the values. If they are past the limit or the memory, planning says so.
     pub fn new(values: impl IntoIterator<Item = T>) -> Self {
-        let words: Arc<[u32]> = values.into_iter().map(|v| v.into_scalar().to_bits()).collect();
-        let len = words.len();
-        let words = if len == 0 { Arc::from([0]) } else { words };
-        Self { data: TableData::new(T::TYPE, words), len, kind: PhantomData }
+        let words = values.into_iter().map(|value| value.into_scalar().to_bits());
+        let (data, len) = TableData::collect(T::TYPE, words);
+        Self { data, len, kind: PhantomData }
     }
 
     /// The number of values.

@@ -3,19 +3,45 @@ use std::sync::Arc;
 
 use super::{Coord, Node, NodeId, Op, Scalar, Type};
 use crate::expr::SlotUse;
+use crate::internal::{try_push, try_with_capacity};
 use crate::limits::{self, MAX_OPERATIONS, MAX_TABLE_LENGTH};
-use crate::{Coverage, Region, Result, SparseMask};
+use crate::{Coverage, Error, Region, Result, SparseMask};
 
 /// The contents of a [`Table`](crate::expr::Table).
 #[derive(Clone, Debug)]
 pub struct TableData {
     ty: Type,
-    words: Arc<[u32]>,
+    words: Arc<Vec<u32>>,
+    /// Why the entries could not be collected. A program that reads such a table is refused.
+    refusal: Option<Arc<Error>>,
 }
 
 impl TableData {
-    pub(crate) fn new(ty: Type, words: Arc<[u32]>) -> Self {
-        Self { ty, words }
+    /// An empty table holds a zero, so that it is read as any other is.
+    pub(crate) fn new(ty: Type, words: Vec<u32>) -> Self {
+        Self { ty, words: Arc::new(if words.is_empty() { vec![0] } else { words }), refusal: None }
+    }
+
+    /// A table of any entries that a user may give, and their number.
+    pub(crate) fn collect(ty: Type, mut entries: impl Iterator<Item = u32>) -> (Self, usize) {
+        let check = |len| limits::check("the length of a table", len, MAX_TABLE_LENGTH);
+        let mut collect = || -> Result<Vec<u32>> {
+            check(entries.size_hint().0)?;
+            let mut words = try_with_capacity(entries.size_hint().0)?;
+            words.extend(entries.by_ref().take(words.capacity()));
+            entries.try_for_each(|word| {
+                check(words.len() + 1).and_then(|()| try_push(&mut words, word))
+            })?;
+            Ok(words)
+        };
+        let refused = |error| Self { refusal: Some(Arc::new(error)), ..Self::new(ty, Vec::new()) };
+        match collect() {
+            Ok(words) => {
+                let len = words.len();
+                (Self::new(ty, words), len)
+            }
+            Err(error) => (refused(error), 0),
+        }
     }
 
     /// The type of the entries.
@@ -131,8 +157,8 @@ impl Program {
         let operations = self.nodes.len() + self.dropped;
         limits::check("the number of operations in an expression", operations, MAX_OPERATIONS)?;
         limits::check("the number of masks and their combinations", self.masks, MAX_OPERATIONS)?;
-        let longest = self.tables.iter().map(|table| table.words.len()).max();
-        limits::check("the length of a table", longest.unwrap_or(0), MAX_TABLE_LENGTH)
+        let refusal = self.tables.iter().find_map(|table| table.refusal.as_deref());
+        refusal.map_or(Ok(()), |refusal| Err(refusal.clone()))
     }
 
     pub(crate) fn push(&mut self, op: Op, ty: Type) -> NodeId {

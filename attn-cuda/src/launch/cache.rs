@@ -6,6 +6,7 @@ use attn_api::backend::{
     AppendCall, AppendProblem, CopyCall, CopyProblem, MergeCall, MergeProblem, Operand,
     OperationKernel, PreparedOperation, Update,
 };
+use attn_api::internal::check_room;
 use attn_api::{DType, Pairing, Result, View};
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::{CudaFunction, CudaStream};
@@ -112,11 +113,13 @@ struct Append {
     all_heads: usize,
 }
 
-fn append_upload(problem: &AppendProblem) -> (Upload, [u64; 2]) {
+fn append_upload(problem: &AppendProblem) -> Result<(Upload, [u64; 2])> {
     let mut upload = Upload::default();
     let cos_sin = problem.rotation().map_or(&[][..], |rotation| rotation.cos_sin());
+    // The upload doubles as it grows, and an update copies it.
+    check_room(size_of_val(problem.slots()) + size_of_val(cos_sin), 3)?;
     let places = [upload.add(problem.slots()), upload.add(cos_sin)];
-    (upload, places)
+    Ok((upload, places))
 }
 
 pub(crate) fn prepare_append(
@@ -131,7 +134,7 @@ pub(crate) fn prepare_append(
         "the number of rows or features to append",
         [problem.tokens().saturating_mul(all_heads), widest + 32 * HELD],
     )?;
-    let (upload, places) = append_upload(problem);
+    let (upload, places) = append_upload(problem)?;
     let (queue, function) = (upload.into_queue(stream)?, function(device, "append")?);
     Ok(PreparedOperation::new(problem, Append { queue, function, places, all_heads }))
 }
@@ -172,7 +175,7 @@ impl OperationKernel<AppendProblem> for Append {
     }
 
     fn update(&mut self, problem: &AppendProblem) -> Result<Update> {
-        self.queue.rewrite(&append_upload(problem).0).map(|()| Update::Done)
+        self.queue.rewrite(&append_upload(problem)?.0).map(|()| Update::Done)
     }
 }
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use attn_api::backend::{Problem, Sequence};
 use attn_api::expr::{Coords, I32, Table};
+use attn_api::internal::check_room;
 use attn_api::limits::{MAX_LENGTH, MAX_TABLE_LENGTH};
 use attn_api::{Region, Result};
 
@@ -162,6 +163,8 @@ impl Lists {
             start
         });
         check_limit("the length of a mask's table", total, MAX_TABLE_LENGTH)?;
+        // The table, as it doubles, and what it is made from.
+        check_room(total, 2 * size_of::<u32>())?;
         Ok(Self { starts: Numbers::new(starts), lens: Numbers::new(lens) })
     }
 

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use attn_api::Result;
 use attn_api::backend::{Problem, Sequence};
+use attn_api::internal::check_room;
 
 use super::{TileMap, TileRun, Tiling, check_folding, finish_together, try_push, try_reserve};
 
@@ -85,6 +86,7 @@ impl KeySchedule {
         let mut map = TileMap::new(problem, tiling, &|_| true)?;
         let by_rows = map.take_runs();
         let distinct_heads = if map.varies_by_head() { problem.q_heads() } else { 1 };
+        check_room(problem.sequences().filter(|s| map.owner(s) > 0).count(), 64)?;
         let mut transposed = HashMap::new();
         for sequence in problem.sequences() {
             let (key_tiles, owner) = (key_tiles(&sequence), map.owner(&sequence));
@@ -109,6 +111,7 @@ impl KeySchedule {
                 }
             }
         }
+        super::check_room_to_use(schedule.items.len(), schedule.runs.len())?;
         Ok(schedule)
     }
 

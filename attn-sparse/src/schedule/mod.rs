@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use attn_api::Result;
 use attn_api::backend::{Problem, Sequence};
-use attn_api::internal::{try_push, try_reserve};
+use attn_api::internal::{check_room, try_push, try_reserve};
 
 use crate::invalid;
 pub use by_keys::{KeyItem, KeySchedule};
@@ -22,6 +22,9 @@ pub use runs::TileRun;
 pub use splitting::Splitting;
 use tile_map::TileMap;
 pub use tiling::Tiling;
+
+/// The most that planning takes for each work item, beside the item.
+const BYTES_PER_ITEM: usize = 256;
 
 /// One tile of output rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -156,7 +159,9 @@ impl Schedule {
             }
         }
 
+        check_room(schedule.items.len(), BYTES_PER_ITEM)?;
         schedule.split(splitting)?;
+        check_room_to_use(schedule.items.len(), schedule.runs.len())?;
         Ok(schedule)
     }
 
@@ -257,6 +262,11 @@ fn finish_together<T>(items: &mut [T], workers: usize, tiles: impl Fn(&T) -> u64
         tiles(item).saturating_mul(workers as u64) > left
     });
     items[late.unwrap_or(0)..].sort_by_key(|item| Reverse(tiles(item)));
+}
+
+/// For sorting a schedule, and for the lists that a backend makes of it.
+fn check_room_to_use(items: usize, runs: usize) -> Result<()> {
+    check_room(items.saturating_add(runs / 8), BYTES_PER_ITEM)
 }
 
 fn check_folding(problem: &Problem, tiling: Tiling) -> Result<()> {

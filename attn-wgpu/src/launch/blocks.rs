@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use attn_api::Result;
+use attn_api::internal::try_push;
 
 use super::job::{Job, Record, RecordWords, Step};
 use super::windows::{Addressed, Region, Role, Window};
@@ -99,16 +100,17 @@ impl Job<'_> {
     pub(crate) fn fill(
         &mut self,
         tensor: &Addressed,
-        regions: Vec<Region>,
+        regions: impl IntoIterator<Item = Region>,
         value: f32,
     ) -> Result<()> {
-        if regions.is_empty() {
+        let mut listed = Vec::new();
+        regions.into_iter().try_for_each(|region| try_push(&mut listed, (region, [0; 4])))?;
+        if listed.is_empty() {
             return Ok(());
         }
         let step =
             Step::new(Variant::fill(), &[("written", Some(tensor.as_role(Role::WrittenBlock)))]);
-        let regions: Vec<_> = regions.into_iter().map(|region| (region, [0; 4])).collect();
-        self.add_blocks(&step.with_own([value.to_bits(), 0, 0, 0]), &regions)
+        self.add_blocks(&step.with_own([value.to_bits(), 0, 0, 0]), &listed)
     }
 
     /// Fills all of some heads, which come in rising order.
@@ -123,6 +125,6 @@ impl Job<'_> {
             let heads = stretch[0]..stretch[0] + stretch.len();
             [batches.clone(), heads, positions.clone(), features.clone()]
         });
-        self.fill(tensor, regions.collect(), value)
+        self.fill(tensor, regions, value)
     }
 }

@@ -1,4 +1,5 @@
 use attn_api::backend::{AppendCall, AppendProblem, PreparedOperation, RowWrite};
+use attn_api::internal::try_with_capacity;
 use attn_api::{Append, Pairing, Result};
 
 use crate::WgpuBackend;
@@ -19,7 +20,7 @@ pub(crate) fn append(
     job.list(problem.rotation().map_or(&[], |rotation| bytemuck::cast_slice(rotation.cos_sin())))?;
     for (n, write) in problem.writes().iter().enumerate() {
         let step = step(problem, write, sources(n));
-        let mut places = places(problem, write);
+        let mut places = places(problem, write)?;
         // Neighbours in a large pool can share a window.
         if step.bound.iter().flatten().any(|t| t.role == Role::WrittenBlock && job.is_large(t)) {
             places.sort_unstable_by_key(|&(_, place)| place);
@@ -64,7 +65,7 @@ fn step(problem: &AppendProblem, write: &RowWrite, [source, target, scales]: [So
 }
 
 /// Each token that is written, with its indices on the target's batch and position axes.
-fn places(problem: &AppendProblem, write: &RowWrite) -> Vec<(usize, [usize; 2])> {
+fn places(problem: &AppendProblem, write: &RowWrite) -> Result<Vec<(usize, [usize; 2])>> {
     let (length, size) = (write.source().shape()[2], problem.page_size());
     let place = |(token, &slot): (usize, &u32)| match write.is_pooled() {
         true => {
@@ -72,7 +73,9 @@ fn places(problem: &AppendProblem, write: &RowWrite) -> Vec<(usize, [usize; 2])>
         }
         false => Some((token, [token / length, token % length])),
     };
-    problem.slots().iter().enumerate().filter_map(place).collect()
+    let mut places = try_with_capacity(problem.slots().len())?;
+    places.extend(problem.slots().iter().enumerate().filter_map(place));
+    Ok(places)
 }
 
 /// One for every `heads` heads of a token.

@@ -115,7 +115,7 @@ impl Backward<'_> {
                 .iter()
                 .cloned()
                 .map(|(batch, slots)| [batch..batch + 1, heads.clone(), slots, features.clone()]);
-            job.fill(&tensor, regions.collect(), 0.0)?;
+            job.fill(&tensor, regions, 0.0)?;
         }
         Ok(())
     }

@@ -10,6 +10,7 @@ use std::any::Any;
 use std::sync::{Arc, mpsc};
 
 use attn_api::backend::{Call, Prepared, Problem};
+use attn_api::internal::check_room;
 use attn_api::{
     AttentionBackend, Choice, DType, Error, Feature, Features, Hints, Layout, Memory, Readback,
     Tensors, View, ViewMut,
@@ -145,6 +146,18 @@ fn compute(
     if shape.contains(&0) {
         let lse = Tensor::zeros(&shape[..3], candle_core::DType::F32, device)?;
         return Ok((Tensor::zeros(&shape, dtype, device)?, lse));
+    }
+
+    if device.is_cpu() {
+        // candle aborts where host memory runs out. Each operation may hold a tensor of scores.
+        let programs = [problem.score(), problem.mask()].into_iter().flatten();
+        let held = 6 + programs.map(|program| program.nodes().len()).sum::<usize>();
+        let scores =
+            (problem.q_heads() * problem.longest_q_len()).saturating_mul(problem.longest_kv_len());
+        let others = inputs.qkv.iter().map(Tensor::elem_count).fold(0, usize::saturating_add);
+        let others = others.saturating_add(shape.iter().product()).saturating_mul(3);
+        check_room(scores.saturating_mul(held).saturating_add(others), size_of::<f32>())
+            .map_err(refusal)?;
     }
 
     let sequences = problem.sequences().filter(|sequence| sequence.rows() > 0);

@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use attn_api::backend::{BackwardProblem, Sequence};
-use attn_api::internal::try_with_capacity;
+use attn_api::internal::{try_reserve, try_with_capacity};
 use attn_api::{Hints, Result};
 use attn_sparse::schedule::{Tiling, WorkItem};
 
@@ -146,10 +146,10 @@ impl BackwardPlan {
                     Some(splits) => Grid { side: 1, row_copies: splits, key_copies: 1 },
                     None => Grid::new(tasks, [count, lens[1].div_ceil(keys)], lens),
                 };
-                plan.add_head(sequence, index, items, grid);
+                plan.add_head(sequence, index, items, grid)?;
             }
         }
-        plan.order_rounds();
+        plan.order_rounds()?;
 
         let sums_end = plan.floats;
         for output in 0..problem.d_tensors().len() {
@@ -161,7 +161,13 @@ impl BackwardPlan {
         Ok(plan)
     }
 
-    fn add_head(&mut self, sequence: Sequence, index: usize, items: &[WorkItem], grid: Grid) {
+    fn add_head(
+        &mut self,
+        sequence: Sequence,
+        index: usize,
+        items: &[WorkItem],
+        grid: Grid,
+    ) -> Result<()> {
         let (tiling, head, first) = (self.tiling(), self.heads.len(), self.blocks.len());
         let (Grid { side, row_copies, key_copies }, keys) = (grid, sequence.kv_len());
         for item in items {
@@ -182,7 +188,9 @@ impl BackwardPlan {
         self.rounds.resize_with(self.rounds.len().max(side), Vec::new);
         let key_tiles = keys.div_ceil(tiling.keys());
         for (round, tasks) in self.rounds[..side].iter_mut().enumerate() {
-            for place in 0..side * row_copies * key_copies {
+            let places = side * row_copies * key_copies;
+            try_reserve(tasks, places)?;
+            for place in 0..places {
                 let (copy, group) = (place / side, place % side);
                 let (row_copy, key_copy) = (copy % row_copies, copy % key_copies);
                 let range = row_copy * side + (group + round) % side;
@@ -197,23 +205,27 @@ impl BackwardPlan {
                 });
             }
         }
+        Ok(())
     }
 
     /// Drops the tasks that see nothing, and puts the longest first so that threads end together.
-    fn order_rounds(&mut self) {
-        for round in std::mem::take(&mut self.rounds) {
+    fn order_rounds(&mut self) -> Result<()> {
+        for mut round in std::mem::take(&mut self.rounds) {
             let tiles = |task: &Task| -> usize {
                 let blocks = self.blocks_of(task);
                 let runs = blocks.flat_map(|block| self.runs(block, task.key_tiles.clone()));
                 runs.map(|(tiles, _)| tiles.len()).sum()
             };
-            let mut tasks: Vec<_> = round.into_iter().map(|task| (tiles(&task), task)).collect();
+            let mut tasks = try_with_capacity(round.len())?;
+            tasks.extend(round.drain(..).map(|task| (tiles(&task), task)));
             tasks.retain(|&(tiles, _)| tiles > 0);
             tasks.sort_unstable_by_key(|&(tiles, _)| Reverse(tiles));
             if !tasks.is_empty() {
-                self.rounds.push(tasks.into_iter().map(|(_, task)| task).collect());
+                round.extend(tasks.into_iter().map(|(_, task)| task));
+                self.rounds.push(round);
             }
         }
+        Ok(())
     }
 
     pub(super) fn blocks_of(&self, task: &Task) -> impl Iterator<Item = &RowBlock> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use attn_api::internal::check_room;
 use attn_conformance::{Accuracy, Case, Resident};
 use attn_kit::backend::Problem;
 use attn_kit::expr::{Bool, Coords};
@@ -120,6 +121,12 @@ pub fn measure(backend: &Backend, job: &Job) -> Result<Measurement> {
 /// The case, and the share of its scores that is kept.
 fn case(job: &Job, is_on_host: bool) -> Result<(Case, f64)> {
     let [_, heads, _, rows, keys, _] = job.shape();
+    // A mask past its limit is refused before any tensor is filled.
+    check_room(rows, 64)?;
+    let mask = job.mask.map(|name| (name, name.build([heads, rows, keys])));
+    if let Some((_, mask)) = &mask {
+        problem(&Attention::new().mask(mask.clone()), job.shape())?;
+    }
     let mut case = Case::random(job.shape(), job.dtype(is_on_host), 0)?.without_lse();
     // The same options as one mask, which can be counted.
     let mut kept: Arc<dyn SparseMask> = Arc::new(KeyRange::new(0, keys));
@@ -153,8 +160,7 @@ fn case(job: &Job, is_on_host: bool) -> Result<(Case, f64)> {
     if job.backward {
         case = case.random_d_out(0)?;
     }
-    if let Some(name) = job.mask {
-        let mask = name.build([heads, rows, keys]);
+    if let Some((name, mask)) = mask {
         (case, kept) = (name.apply(&mask, case, [heads, rows, keys])?, Arc::new(kept.and(mask)));
     }
     Ok((case, Pattern::of(kept, [1, heads, rows, keys])?.density()))
