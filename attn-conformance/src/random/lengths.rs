@@ -4,7 +4,7 @@ use rand::Rng;
 use rand::rngs::SmallRng;
 
 use super::among;
-use super::structure::{Keys, Rows, Structure};
+use super::structure::{Keys, Structure};
 use crate::Case;
 
 /// Where tiles, pages and splits end on some backend.
@@ -115,15 +115,11 @@ impl Batch {
     ) -> Self {
         let sequences = among(rng, &[1, 1, 1, 2, 2, 2, 3, 3, 5, 9, 33]);
         let kv_heads = among(rng, &[1, 1, 1, 2, 2, 3, 5]);
-        let [decode, short] = [16, 64].map(|rows: usize| rows / structure.group);
-        let rows = match structure.rows {
-            Rows::Decode if rng.random() => 1,
-            Rows::Decode => rng.random_range(1..=decode),
-            Rows::Short => rng.random_range(decode + 1..=short),
-            Rows::Long => match length(rng, 600) {
-                rows if rows > short => rows,
-                rows => short + rows,
-            },
+        let [fewest, most] =
+            [structure.rows[0].div_ceil(structure.group), structure.rows[1] / structure.group];
+        let rows = match length(rng, 600) {
+            rows if (fewest..=most).contains(&rows) => rows,
+            rows => fewest + rows % (most.max(fewest) - fewest + 1),
         };
         let keys = match rng.random_range(0..400) {
             0 => 0,

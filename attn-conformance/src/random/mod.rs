@@ -52,9 +52,9 @@ pub(crate) struct Drawn {
 
 /// The problem of a seed, which uses only the listed features, and perhaps forces a family.
 pub(crate) fn draw(seed: u64, features: &Features, families: &[&str]) -> Result<Drawn> {
-    let structure = Structure::draw(&mut SmallRng::seed_from_u64(!(seed / BLOCK)), features);
+    let structure = Structure::draw(seed / BLOCK, features);
     let rng = &mut SmallRng::seed_from_u64(seed);
-    let has = |feature| features.list().contains(&feature);
+    let has = |feature| features.has(feature);
     let batch = Batch::draw(rng, &structure, has(Feature::SequenceLengths), has(Feature::Ragged));
 
     let mut case = batch.describe(inputs(rng, &structure, &batch)?);
@@ -156,8 +156,8 @@ fn add_named_options(
     if let Some(dtype) = structure.key_padding {
         case = case.key_padding(flips(rng, dtype, &[sequences, keys])?);
     }
-    if let Some((block, is_by_head)) = structure.block_mask {
-        let heads = if is_by_head { heads } else { among(rng, &[1, kv_heads]) };
+    if let Some((block, owner)) = structure.block_mask {
+        let heads = [1, kv_heads, heads][owner];
         let shape =
             [among(rng, &[1, sequences]), heads, rows.div_ceil(block[0]), keys.div_ceil(block[1])];
         case = case.block_mask(flips(rng, DType::Bool, &shape)?, block);
@@ -180,17 +180,19 @@ fn add_named_options(
 /// Decides what the unused memory holds, and where the rest lies.
 fn store(mut case: Case, rng: &mut SmallRng, structure: &Structure, batch: &Batch) -> Result<Case> {
     let page_size = match structure.keys {
-        Keys::Paged(sizes) => Some(among(rng, sizes)),
+        Keys::Paged(size) => Some(size),
         Keys::Dense | Keys::Ragged => None,
     };
     let has_unused = batch.queries.lens.is_some() || batch.keys.lens.is_some();
+    // Only where the kernel stays the same: `k` is aligned, and some other tensor is not.
+    let may_repeat = structure.has_vector_rows[1] && structure.has_vector_rows.contains(&false);
     let mut repeated = None;
     if let Some(page_size) = page_size.filter(|_| !batch.keys.is_ragged && rng.random_bool(0.25)) {
         let shared_keys = rng.random_range(0..=batch.keys.longest());
         case = sharing(case, Paging { page_size, shared_keys })?;
     } else if has_unused || structure.has_inactive_heads {
         case = case.with_garbage()?;
-    } else if page_size.is_none() && !structure.has_vector_rows && rng.random_bool(0.2) {
+    } else if page_size.is_none() && may_repeat && rng.random_bool(0.2) {
         let axis = rng.random_range(0..3);
         case.k = case.k.gather(case.k.four_axes(), |mut index| {
             index[axis] = 0;
@@ -209,10 +211,14 @@ fn store(mut case: Case, rng: &mut SmallRng, structure: &Structure, batch: &Batc
     }
 
     let scattered = among(rng, &[0.0, 0.3, 0.3, 1.0]);
-    for role in MAIN_ROLES.into_iter().chain(OTHER_ROLES) {
-        let has_vector_rows = structure.has_vector_rows && MAIN_ROLES.contains(&role);
-        // One odd tensor decides the kernel, so every seed of such a block has one.
-        if rng.random_bool(scattered) || role == "q" && !has_vector_rows {
+    for (role, has_vector_rows) in MAIN_ROLES.into_iter().zip(structure.has_vector_rows) {
+        if !has_vector_rows || rng.random_bool(scattered) {
+            case = case.stored(&[role], Storage::Scattered { seed: rng.random(), has_vector_rows });
+        }
+    }
+    for role in OTHER_ROLES {
+        if rng.random_bool(scattered) {
+            let has_vector_rows = rng.random_bool(0.3);
             case = case.stored(&[role], Storage::Scattered { seed: rng.random(), has_vector_rows });
         }
     }
@@ -231,7 +237,7 @@ fn hints(
     let mut all = vec![base.clone()];
     let mut demand = |add: &mut dyn FnMut(Hints) -> Hints| all.insert(0, add(all[0].clone()));
     if let Some(turn) = structure.family.filter(|_| !families.is_empty()) {
-        demand(&mut |hints| hints.with_family(families[turn % families.len()]));
+        demand(&mut |hints| hints.with_family(families[turn as usize % families.len()]));
     }
     if is_backward && structure.is_reproducible {
         demand(&mut Hints::with_determinism);

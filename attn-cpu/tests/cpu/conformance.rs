@@ -19,3 +19,11 @@ fn every_family_conforms() {
     assert!(report.is_success());
     assert_eq!((report.declined(), report.unusable()), (0, 0));
 }
+
+#[test]
+fn every_family_passes_random_problems() {
+    for family in families() {
+        let report = Suite::new().family(family).run_random(&cpu(), (1..).step_by(53).take(100));
+        assert!(report.is_success() && report.passed() == 100, "{report}");
+    }
+}

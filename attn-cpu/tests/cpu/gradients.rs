@@ -13,7 +13,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::random_problems::{Scattered, indices};
+use crate::scattered::{Scattered, indices};
 use crate::{cpu, families};
 
 /// For each of `dq`, `dk`, `dv` and the slot's gradient: each element's sum, and its terms' size.

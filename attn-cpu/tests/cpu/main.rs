@@ -4,7 +4,7 @@ mod conformance;
 mod gradients;
 mod long;
 mod plans;
-mod random_problems;
+mod scattered;
 mod slow_tools;
 mod sparsity;
 mod threads;
