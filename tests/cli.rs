@@ -196,6 +196,17 @@ fn check_fails_unless_every_case_is_right() {
 }
 
 #[test]
+fn check_runs_random_problems() {
+    let folder = Folder::new();
+    let report = folder.succeeds("check --backend cpu --random 70 --seed 1234 --threads 3");
+    assert!(report.contains("70 passed, 0 failed"), "{report}");
+    folder.refuses("check --random 0", 2, "--random");
+    folder.refuses("check --seed 1", 2, "--random");
+    folder.refuses("check --random 1 case", 2, "--random");
+    folder.refuses(&format!("check --backend cpu --random 2 --seed {}", u64::MAX), 1, "seeds end");
+}
+
+#[test]
 fn check_goes_on_past_a_path_with_no_case() {
     let folder = Folder::new();
     folder.write_case("right", CAUSAL, Some([2.0, 3.0, 5.0]));
@@ -320,6 +331,8 @@ fn bench_refuses_bad_values_and_prints_no_result() {
         ("--shape 1,1,1,4,4,4097", 1, "4097"),
         ("--shape 1,1,1,4,999999999999,8", 1, "limit"),
         ("--shape 16777216,1048576,1,1024,1,64", 1, "limit"),
+        ("--shape 1,1,1,4194304,4194304,576 --mask from-fn", 1, "limit"),
+        ("--shape 1,1048576,1048576,1,268435456,512", 1, "out of memory"),
         ("--dtype f64", 2, "bf16"),
         ("--window 4", 2, "2 numbers"),
         ("--window -1,0", 1, "leave the option out"),

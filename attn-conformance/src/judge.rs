@@ -42,6 +42,7 @@ impl Case {
     /// Compares every element of `outputs` with the f64 reference.
     pub fn judge(&self, outputs: &Outputs) -> Result<Accuracy> {
         self.check_fit(outputs)?;
+        self.check_room_to_judge(true)?;
         let forward = Reference::whole(self).judge(outputs)?;
         if !self.has_backward() {
             return Ok(forward);
@@ -57,6 +58,7 @@ impl Case {
     /// `outputs`. The gradients of a bias and of sinks are left to [`judge`](Self::judge).
     pub fn judge_sample(&self, outputs: &Outputs, rows: usize) -> Result<Accuracy> {
         self.check_fit(outputs)?;
+        self.check_room_to_judge(false)?;
         let reference = self.sample(rows);
         let accuracy = reference.judge(outputs)?;
         check_noise("out", &outputs.out, reference.elements(&outputs.out))?;
@@ -73,6 +75,7 @@ impl Case {
 
     /// Whether the case's file held results with at least one element.
     #[doc(hidden)]
+    #[doc(hidden)]
     pub fn has_expected(&self) -> bool {
         self.expected.iter().any(|(_, tensor)| tensor.len() > 0)
     }
@@ -85,6 +88,7 @@ impl Case {
         }
         let mut gradients = None;
         if self.expected.iter().any(|(name, _)| !matches!(*name, "out" | "lse")) {
+            self.check_room_to_judge(true)?;
             // The gradients' bounds allow for the forward pass's errors, which must so be small.
             Reference::whole(self).judge(outputs)?;
             gradients = Some(GradientReference::whole(self, outputs));
@@ -105,7 +109,14 @@ impl Case {
             verdict.finish()
         };
         // The reference is slow, and most files pass without it.
-        compare(&Reference::default()).or_else(|_| compare(&Reference::whole(self)))
+        let verdict = compare(&Reference::default()).or_else(|_| {
+            self.check_room_to_judge(true)?;
+            compare(&Reference::whole(self))
+        });
+        verdict.map_err(|error| match error {
+            Error::Mismatch(text) => Error::Mismatch(self.with_notes_on_values(text)),
+            error => error,
+        })
     }
 
     /// Each expected element, where `bounds` has a correct kernel's error in any that need it.

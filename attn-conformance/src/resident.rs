@@ -39,7 +39,7 @@ impl Outputs {
     }
 
     /// Each result, with its name in a case file.
-    pub fn named(&self) -> impl Iterator<Item = (&'static str, &HostTensor)> {
+    pub(crate) fn named(&self) -> impl Iterator<Item = (&'static str, &HostTensor)> {
         let gradients = self.gradients.iter().map(|(name, tensor)| (*name, tensor));
         let lse = self.lse.iter().map(|lse| ("lse", lse));
         [("out", &self.out)].into_iter().chain(lse).chain(gradients)
@@ -120,6 +120,8 @@ impl Case {
 
     /// [`run`](Self::run), with both passes following `hints`.
     pub fn run_with(&self, backend: &Arc<dyn AttentionBackend>, hints: &Hints) -> Result<Outputs> {
+        // With no keys, a few bytes can describe an output of any width.
+        backend.features().check(backend.name(), &self.problem()?)?;
         let mut resident = self.upload(backend)?;
         let mut plan = resident.plan(hints)?;
         let backward = self.has_backward().then(|| resident.plan_backward(hints));

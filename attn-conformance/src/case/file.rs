@@ -4,8 +4,12 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use safetensors::SafeTensors;
+use attn_api::DType;
+use attn_api::internal::check_room;
+use safetensors::tensor::{Metadata, TensorInfo, TensorView};
 
+use super::header::{self, VERSION};
+use super::random::check_size;
 use super::stored::{Parsed, Stored, whole};
 use crate::{Case, Error, HostTensor, Result};
 
@@ -44,6 +48,9 @@ pub fn case_files(path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
     let entries = fs::read_dir(path).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
     let mut files: Vec<PathBuf> = entries.map_err(Error::io(path))?;
     files.retain(|file| file.extension().is_some_and(|e| e.eq_ignore_ascii_case("safetensors")));
+    // macOS leaves such a companion beside each file in an archive or on a foreign disk.
+    files
+        .retain(|file| !file.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b"._"));
     files.sort();
     if files.is_empty() {
         let reason = "the folder holds no .safetensors file".into();
@@ -56,26 +63,44 @@ impl Case {
     /// Reads a case file, and checks that it describes a valid problem.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let bytes = fs::read(path).map_err(Error::io(path))?;
-        parse(&bytes).map_err(|reason| Error::InvalidFile { path: path.into(), reason })
+        let invalid = |reason| Error::InvalidFile { path: path.into(), reason };
+        let read = fs::File::open(path).and_then(|file| header::read(file, check_header));
+        let (header, data) = read.map_err(Error::io(path))?.map_err(invalid)?;
+        // Converted tensors may be wider than they were saved.
+        check_room(data.len(), 4)?;
+        parse(&header, &data).map_err(invalid)
     }
 }
 
-fn parse(bytes: &[u8]) -> Parsed<Case> {
-    let damaged = |error| format!("it is not a whole safetensors file ({error})");
-    let file = SafeTensors::deserialize(bytes).map_err(damaged)?;
-    let (_, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
-    let mut names = file.names();
-    names.sort_unstable();
-    names.into_iter().try_for_each(check_tensor_name)?;
+/// What can be refused before the data is read.
+fn check_header(header: &Metadata) -> Parsed<()> {
+    let version = header.metadata().as_ref().and_then(|texts| texts.get("version"));
+    if let Some(text) = version.filter(|text| text.trim().parse() != Ok(VERSION)) {
+        return Err(format!(
+            "its `version` is {text:?}, but this attn-kit reads {VERSION}; update it for a later one"
+        ));
+    }
+    for (name, info) in BTreeMap::from_iter(header.tensors()) {
+        check_tensor_name(&name)?;
+        if let ("q" | "k" | "v", Ok(shape)) = (&*name, info.shape[..].try_into()) {
+            check_size(DType::F32, shape).map_err(|error| format!("`{name}`: {error}"))?;
+        }
+    }
+    Ok(())
+}
 
-    let tensor = |name| file.tensor(name).ok().map(|view| Stored { name, view });
+fn parse(header: &Metadata, data: &[u8]) -> Parsed<Case> {
+    let tensor = |name| {
+        let TensorInfo { dtype, shape, data_offsets: (start, end) } = header.info(name)?;
+        let view = TensorView::new(*dtype, shape.clone(), &data[*start..*end]);
+        Some(Stored { name, view: view.expect("the header was checked against the data") })
+    };
     let input = |name| tensor(name).ok_or_else(|| format!("it has no tensor `{name}`"))?.input();
     let mut case = Case::new(input("q")?, input("k")?, input("v")?);
     let validate = |case: &Case| case.problem().map_err(|error| error.to_string());
-    validate(&case)?;
+    validate(&case).map_err(|reason| case.with_notes_on_shapes(reason))?;
 
-    let [batch, heads, ..] = case.q.four_axes();
+    let ([batch, heads, ..], keys) = (case.q.four_axes(), case.k.shape()[2]);
     case.saved_sinks_shape = tensor("sinks").map(|sinks| sinks.view.shape().into());
     let options = &mut case.options;
     options.bias = tensor("bias").map(|bias| bias.floats(bias.view.shape())).transpose()?;
@@ -85,10 +110,15 @@ fn parse(bytes: &[u8]) -> Parsed<Case> {
     options.active_heads = tensor("active_heads").map(|t| t.head_flags(heads)).transpose()?;
     options.q_offsets = tensor("q_offset").map(|t| t.per_sequence(batch)).transpose()?;
     if let Some(lens) = tensor("kv_len") {
-        let length =
-            |len: i64| len.try_into().map_err(|_| format!("`kv_len` holds {len}, below 0"));
-        let lens = lens.per_sequence(batch)?.into_iter().cycle().take(batch);
-        options.kv_lens = Some(lens.map(length).collect::<Parsed<_>>()?);
+        let length = |len: i64| match usize::try_from(len) {
+            Ok(len) if len <= keys => Ok(len),
+            Ok(_) => Err(format!("`kv_len` has length {len}, but `k` holds {keys} keys")),
+            Err(_) => Err(format!("`kv_len` holds {len}, below 0")),
+        };
+        let lens: Vec<usize> =
+            lens.per_sequence(batch)?.into_iter().map(length).collect::<Parsed<_>>()?;
+        // With no keys, a few bytes can describe millions of sequences.
+        options.kv_lens = (keys > 0).then(|| lens.into_iter().cycle().take(batch).collect());
     }
     for (name, text) in header.metadata().iter().flatten().collect::<BTreeMap<_, _>>() {
         case = with_option(case, name, text.trim())?;
@@ -133,12 +163,12 @@ fn check_tensor_name(name: &str) -> Parsed<()> {
 fn with_option(case: Case, name: &str, text: &str) -> Parsed<Case> {
     let number = || text.parse::<f64>().map_err(|_| format!("`{name}` is {text:?}, not a number"));
     Ok(match name {
-        "format" => case,
+        "format" | "version" => case,
         _ if TENSORS.contains(&name) => {
             return Err(format!("`{name}` is in the metadata, but must be saved as a tensor"));
         }
-        // What Python's `str` makes of an option that is off.
-        _ if OPTIONS.contains(&name) && text == "None" => case,
+        // What Python's `str` and `json.dumps` make of an option that is off.
+        _ if OPTIONS.contains(&name) && matches!(text, "None" | "null") => case,
         "scale" => case.scale(number()? as f32),
         "softcap" => case.softcap(number()? as f32),
         "window_left" => case.window_left(whole(name, number()?)?),

@@ -1,6 +1,8 @@
 //! One attention problem, with its data, in host memory.
 
 mod file;
+mod header;
+mod pitfalls;
 mod random;
 mod save;
 mod serving;
@@ -188,6 +190,7 @@ impl Case {
         /// See [`Attention::sinks`].
         sinks(logits: HostTensor) => sinks;
         /// See [`Attention::input_scales`]. They are in the order `q`, `k`, `v`.
+        #[doc(hidden)]
         input_scales(scales: [HostTensor; 3]) => input_scales;
         /// See [`Attention::active_heads`].
         active_heads(active: &[bool]) => active_heads;

@@ -1,6 +1,7 @@
 use std::f64::consts::TAU;
 use std::sync::LazyLock;
 
+use attn_api::internal::check_room;
 use attn_api::{DType, Layout, limits};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -49,6 +50,8 @@ impl Case {
     pub fn random(shape: impl Into<Shape>, dtype: DType, seed: u64) -> Result<Self> {
         let shapes = shape.into().tensors();
         shapes.iter().try_for_each(|&shape| check_size(dtype, shape))?;
+        let elements = shapes.iter().map(|shape| shape.iter().product());
+        check_room(elements.fold(0, usize::saturating_add), dtype.size())?;
         let rng = &mut SmallRng::seed_from_u64(seed);
         let spread = if dtype == DType::F8E4M3 { 32.0 } else { 1.0 };
         let [q, k, v] = shapes.map(|shape| normal(dtype, &shape, spread, rng));
@@ -64,7 +67,7 @@ impl Case {
 }
 
 /// Refuses what attn-api would refuse later, before gigabytes are filled for it.
-fn check_size(dtype: DType, shape: [usize; 4]) -> attn_api::Result<()> {
+pub(super) fn check_size(dtype: DType, shape: [usize; 4]) -> attn_api::Result<()> {
     Layout::new(dtype, &shape)?;
     let sizes = [
         ("the number of sequences", shape[0], limits::MAX_SEQUENCES),

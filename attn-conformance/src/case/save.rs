@@ -6,9 +6,11 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use attn_api::DType;
+use attn_api::internal::check_room;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
+use super::header::VERSION;
 use super::stored::FLOATS;
 use crate::reference::{GradientReference, Reference, Wanted};
 use crate::{Case, Error, HostTensor, Outputs, Result};
@@ -21,6 +23,7 @@ impl Case {
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.problem()?;
         self.beyond_files().map_or(Ok(()), |option| Err(Error::Unsavable(option)))?;
+        self.check_room_to_judge(true)?;
         let options = &self.options;
         let integers = |values: &[i64]| {
             let bytes = bytemuck::cast_slice(values);
@@ -46,6 +49,7 @@ impl Case {
         ];
         let tensors = tensors.into_iter().filter_map(|(name, tensor)| Some((name, tensor?)));
         let texts = [
+            ("version", Some(VERSION.to_string())),
             ("causal", Some(options.causal.to_string())),
             ("scale", options.scale.map(|scale| scale.to_string())),
             ("softcap", options.softcap.map(|cap| cap.to_string())),
@@ -125,6 +129,7 @@ fn write<'t>(
         TensorView::new(dtype, shape.into(), tensor.bytes()).map(|view| (name, view))
     });
     let views: Result<Vec<_>, _> = views.collect();
+    check_room(views.iter().flatten().map(|(_, view)| view.data().len()).sum(), 1)?;
     let bytes = views.and_then(|views| safetensors::serialize(views, metadata));
     let written = bytes.map_err(io::Error::other).and_then(|bytes| replace(path, &bytes));
     written.map_err(Error::io(path))

@@ -31,7 +31,11 @@ impl Stored<'_> {
     /// Floats of any type. Those that kernels lack become f32, and finite ones stay finite.
     pub(super) fn floats(&self, shape: &[usize]) -> Parsed<HostTensor> {
         if !self.is_float() {
-            let advice = if self.name == "bias" { "; save booleans as `mask`" } else { "" };
+            let advice = if self.name == "bias" {
+                "; convert numbers, and save booleans as `mask`"
+            } else {
+                ""
+            };
             return Err(self.wrong_type(&format!("a float type{advice}")));
         }
         self.copy(shape).unwrap_or_else(|| {
@@ -57,6 +61,14 @@ impl Stored<'_> {
     pub(super) fn truths(&self) -> Parsed<HostTensor> {
         if self.is_float() {
             return Err(self.wrong_type("boolean or integer; save an additive mask as `bias`"));
+        }
+        // As truth values, the 0 and -10000 of an additive mask would mean the opposite.
+        let (decode, size) = self.decoder()?;
+        if let Some(number) = self.view.data().chunks_exact(size).map(decode).find(|&x| x < 0.0) {
+            return Err(format!(
+                "`{}` holds {number}; save an additive mask as `bias`, in a float type",
+                self.name
+            ));
         }
         self.converted(DType::Bool, self.view.shape(), |x| u8::from(x != 0.0).into())
     }

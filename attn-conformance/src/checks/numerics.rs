@@ -1,11 +1,16 @@
 //! Values at the edge of what the types hold, and results that must not change from run to run.
 
+use std::panic::resume_unwind;
+use std::sync::{Arc, Barrier};
+use std::thread;
+
 use attn_api::DType::{self, BF16, F8E4M3, F16, F32};
+use attn_api::{AttentionBackend, Feature};
 
 use super::build::{D, LONG, averaging, floats, given, noise, random, single, tensor};
 use super::probes::needles;
 use super::{Checks, Procedure};
-use crate::{Case, Result};
+use crate::{Accuracy, Case, Error, Result};
 
 pub(super) fn add(checks: &mut Checks) {
     extreme_biases(checks);
@@ -137,9 +142,43 @@ fn reruns(checks: &mut Checks) {
     let busy = |t| Ok(random([140, 3, 3, 2, 30, 128], t)?.causal());
     checks.add("races/many_tiles", busy).only(&[F32, BF16]).procedure(Procedure::Reruns(3));
 
+    checks
+        .scenario("races/threads", &[Feature::Band], share_among_threads)
+        .only(&[F32, BF16])
+        .small();
+
     let other_scale = Procedure::AfterOther(|case| Case { v: case.k.clone(), ..case.scale(0.01) });
     let plain = |t| Ok(random(single(70, LONG), t)?.scale(0.2));
     checks.add("plan_reuse/scale", plain).splits(&[2]).procedure(other_scale).small();
     let capped = |t| Ok(random(single(70, 200), t)?.softcap(1.5));
     checks.add("plan_reuse/softcap", capped).procedure(Procedure::AfterOther(|c| c.softcap(30.0)));
+}
+
+/// Sixteen threads upload, plan, run and read at once, each with data and lengths of its own.
+fn share_among_threads(backend: &Arc<dyn AttentionBackend>, dtype: DType) -> Result<Accuracy> {
+    const THREADS: usize = 16;
+    let start = Barrier::new(THREADS);
+    let work = |thread: usize| {
+        start.wait();
+        let mut accuracy = Accuracy::default();
+        for rows in [1, 70 + thread] {
+            let case = random(single(rows, 130 + 41 * thread), dtype)?.causal();
+            let first = case.run(backend)?;
+            accuracy = accuracy.and(case.judge(&first)?);
+            for _ in 0..3 {
+                if case.run(backend)?.out.bytes() != first.out.bytes() {
+                    return Err(Error::Mismatch(format!(
+                        "thread {thread} got other bits in a rerun"
+                    )));
+                }
+            }
+        }
+        Ok(accuracy)
+    };
+    thread::scope(|scope| {
+        let threads = Vec::from_iter((0..THREADS).map(|thread| scope.spawn(move || work(thread))));
+        let results =
+            threads.into_iter().map(|one| one.join().unwrap_or_else(|why| resume_unwind(why)));
+        results.reduce(|all, one| Ok(all?.and(one?))).expect("there are threads")
+    })
 }

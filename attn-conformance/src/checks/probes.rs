@@ -39,6 +39,12 @@ fn counting_probes(checks: &mut Checks) {
         };
         checks.add(name("decode"), decode).splits(&[1, 2, 4]);
     }
+    // More parts than a merge takes in one round.
+    let long = |t| Ok(counting([2, 2, 1, 1, 9000, D], t, 141)?.kv_lens(&[9000, 4200]));
+    checks
+        .add("probe/count_runs/many_splits", long)
+        .only(&[DType::F32, DType::F16])
+        .splits(&[37, 70]);
 }
 
 /// Gives each query a score of `D` at the key `target([batch, head, row])`, far above its others.

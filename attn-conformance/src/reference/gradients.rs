@@ -59,7 +59,7 @@ impl GradientReference {
             }
         };
         let mut reference = Self::empty();
-        for sequence in 0..case.sequences() {
+        for sequence in (0..case.sequences()).filter(|&n| case.queries(n).len > 0) {
             let keys: Vec<usize> = (0..case.keys(sequence).len).collect();
             for kv_head in 0..case.k.shape()[1] {
                 reference.add_group(case, forward, [sequence, kv_head], &keys, &mut add);

@@ -11,6 +11,7 @@ mod tests;
 
 use std::ops::Range;
 
+use attn_api::internal::check_room;
 use ndarray::{Array2, ArrayViewMut1, s};
 
 use crate::tolerance::{self, F32_ROUNDING, Tolerance};
@@ -126,6 +127,23 @@ impl Case {
             && self.predicates.iter().all(|keeps| keeps(at))
     }
 
+    /// Fails unless there is memory for the reference of one head, and if `is_whole` for every
+    /// result's wanted value too.
+    pub(crate) fn check_room_to_judge(&self, is_whole: bool) -> crate::Result<()> {
+        let [features, rows] = [self.k.shape()[3] + self.v.shape()[3], self.q.shape()[2]];
+        let (keys, passes) =
+            (self.k.shape()[2].min(self.k.len()), 1 + usize::from(self.has_backward()));
+        let head = keys * (3 * features + 6 * passes * rows.min(BLOCK_ROWS) + 4) * passes;
+        let trained = self.trained().into_iter().filter(|_| self.has_backward());
+        let results = trained.map(|(_, tensor)| 2 * tensor.len()).sum::<usize>();
+        let [batch, heads, rows, size] = self.out_shape();
+        let results = results + (batch * heads * rows).saturating_mul(size + 3);
+        Ok(check_room(
+            head.saturating_add(if is_whole { results.saturating_mul(6) } else { 0 }),
+            size_of::<f64>(),
+        )?)
+    }
+
     fn real_scale(&self) -> f64 {
         self.options.scale.map_or((self.q.shape()[3] as f64).sqrt().recip(), f64::from)
     }
@@ -184,7 +202,7 @@ impl Reference {
     /// Every row of a valid case.
     pub(crate) fn whole(case: &Case) -> Self {
         let mut reference = Self::default();
-        for sequence in 0..case.sequences() {
+        for sequence in (0..case.sequences()).filter(|&n| case.queries(n).capacity > 0) {
             let rows: Vec<usize> = (0..case.queries(sequence).capacity).collect();
             (0..case.q.shape()[1]).for_each(|head| reference.add(case, sequence, head, &rows));
         }

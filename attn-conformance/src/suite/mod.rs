@@ -89,6 +89,7 @@ impl<'a> Suite<'a> {
     }
 
     /// Leaves out the checks whose name contains `text`, whatever the filters say.
+    #[doc(hidden)]
     pub fn except(mut self, text: impl Into<String>) -> Self {
         self.exceptions.push(text.into());
         self

@@ -70,7 +70,7 @@ fn each_spelling_gives_the_right_result() {
         (file().with("bias", Dtype::F64, &[4], &[min, min, -inf, -inf]), [0.5; 4]),
         (file().with("bias", Dtype::F16, &[], &[0x3c00_u16]), [1.5; 4]),
         (file().with("mask", Dtype::U8, &[1, 4], &[255_u8, 0, 1, 0]), [1.0; 4]),
-        (file().with("mask", Dtype::I64, &[4], &[0, 0, 1_i64 << 40, -1]), [2.5; 4]),
+        (file().with("mask", Dtype::I64, &[4], &[0, 0, 1_i64 << 40, 7]), [2.5; 4]),
         (file().with("mask", Dtype::BOOL, &[2, 1, 1], &[1_u8, 0]), [1.5, 0.0, 1.5, 0.0]),
         (file().with("mask", Dtype::I16, &[2, 1, 1, 1], &[0_i16, 256]), [0.0, 0.0, 1.5, 1.5]),
         (file().with("kv_len", Dtype::I32, &[2], &[1, 3]), [0.0, 0.0, 1.0, 1.0]),
@@ -171,6 +171,8 @@ fn each_bad_file_is_refused_with_its_cause() {
         (file().with("kv_len", Dtype::I64, &[2], &[1_i64, 5]), "has length 5"),
         (file().with("kv_len", Dtype::I32, &[3], &[1; 3]), "one value for each sequence"),
         (file().with("q_offset", Dtype::F32, &[], &[f32::NAN]), "not a whole number"),
+        (file().with("mask", Dtype::I64, &[4], &[0_i64, -10_000, 0, 0]), "additive mask as `bias`"),
+        (scalar("from_the_future").option("version", "2"), "update it"),
         (file().option("is_causal", "true"), "unknown option `is_causal`"),
         (file().option("q_offset", "0"), "must be saved as a tensor"),
         (file().option("causal", "yes"), "not true or false"),
@@ -181,8 +183,20 @@ fn each_bad_file_is_refused_with_its_cause() {
         (file().option("window_left", "1.5"), "not a whole number"),
     ];
     let whole = file().bytes();
-    let damaged = [&[][..], &whole[..20], &whole[..whole.len() - 1], b"PK\x03\x04 a pickle"];
-    let damaged = damaged.map(|bytes| (bytes.to_vec(), "not a whole safetensors file"));
+    let longer = [&whole[..], b"\n"].concat();
+    let damaged: [(&[u8], _); 10] = [
+        (&[], "it has 0 bytes"),
+        (&whole[..20], "cut short inside its header"),
+        (&whole[..whole.len() - 1], "cut short, at 79 of 80 bytes"),
+        (&longer, "bytes follow its last tensor"),
+        (&[0; 64], "does not start with the length of a header"),
+        (b"PK\x03\x04\0\0\x08\x08", "torch.save and numpy.savez"),
+        (b"\x93NUMPY\x01\0", "numpy.save"),
+        (b"\x80\x02\x8a\x0al\xfc\x9cF", "a pickle"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"<!DOCTYPE html>", "a web page"),
+    ];
+    let damaged = damaged.map(|(bytes, cause)| (bytes.to_vec(), cause));
     for (bytes, cause) in bad.map(|(file, cause)| (file.bytes(), cause)).into_iter().chain(damaged)
     {
         let error = load(&bytes).expect_err(cause);
@@ -211,6 +225,35 @@ fn wrong_expected_values_fail() {
 fn check(file: File) -> Result<()> {
     let case = load(&file.bytes()).unwrap();
     case.check_expected(&case.run(&emulated::correct()).unwrap()).map(drop)
+}
+
+#[test]
+fn a_failure_names_the_conventions_that_may_have_caused_it() {
+    let wrong = |value: f32| file().with("out", Dtype::F32, &[2, 2, 1, 1], &[value; 4]);
+    let plain = check(wrong(9.0)).unwrap_err().to_string();
+    assert!(plain.contains("ascontiguousarray"), "{plain}");
+    let heads_last = ["q", "k", "v", "out"].into_iter().zip([0.0_f32, 0.0, 0.0, 9.0]);
+    let heads_last = heads_last.fold(file(), |file, (name, value)| {
+        file.with(name, Dtype::F32, &[1, 4, 2, 1], &[value; 8])
+    });
+    let two_rows = file().with("q", Dtype::F32, &[2, 1, 2, 1], &[0.0_f32; 4]).with(
+        "out",
+        Dtype::F32,
+        &[2, 1, 2, 1],
+        &[9.0_f32; 4],
+    );
+    let files = [
+        (wrong(9.0).option("causal", "True"), "`is_causal`"),
+        (wrong(9.0).with("mask", Dtype::BOOL, &[], &[1_u8]), "true keeps"),
+        (two_rows.with("bias", Dtype::F32, &[2, 4], &[0.0_f32; 8]), "save padding as"),
+        (wrong(f32::NAN), "sees no key"),
+        (file().with("lse", Dtype::F32, &[2, 2, 1], &[2.0_f32; 4]), "natural logarithm"),
+        (heads_last, "[B, L, H, D]"),
+    ];
+    for (file, note) in files {
+        let text = check(file).unwrap_err().to_string();
+        assert!(text.contains(note) && !plain.contains(note), "{text}");
+    }
 }
 
 #[test]
