@@ -26,6 +26,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         _ = profile.table_for(&[0.5; 4][..size], 0);
     }
     profile.save(file.path()).expect("a loaded profile can be saved");
-    let [layers, heads] = profile.shape();
+    let (layers, heads) = (profile.layers(), profile.heads());
     assert_eq!(Profile::load(file.path(), layers, heads).expect("a saved profile loads"), profile);
 });

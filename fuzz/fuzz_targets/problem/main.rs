@@ -89,7 +89,7 @@ fn attend(choose: &mut Choices<'_>) -> Result<()> {
     let problem = Problem::new(&options, tensors!())?;
     let is_small = |elements: usize, factor: usize| elements.saturating_mul(factor) <= MOST_WORK;
     let results = q.layout().len().max(out.layout().len());
-    if !is_small(results, problem.longest_keys().max(1)) {
+    if !is_small(results, problem.longest_kv_len().max(1)) {
         return Ok(());
     }
     let (cpu, hints) = (registry::named("cpu")?, options::hints(choose, sizes));
