@@ -1,29 +1,31 @@
-//! Every linked backend passes the suite, and ONNX's cases where they are at hand.
+//! The suite, a share of the random problems, and ONNX's cases where they are at hand.
 
-use std::fmt::Display;
-use std::io::{Write, stderr};
 use std::path::Path;
-use std::sync::Arc;
 
-use attn_api::{AttentionBackend, registry};
 use attn_conformance::{Case, Suite, case_files, required_backends};
-use attn_kit as _;
+use attn_kit::registry;
 
-/// Writes directly, since the harness hides what a passing test prints.
-fn say(text: impl Display) {
-    writeln!(stderr().lock(), "{text}").unwrap();
-}
+use crate::{Backend, Outcome, on_each_backend, open, say};
 
-/// Every backend that has a device. The others are reported, unless they are required.
-fn backends() -> Vec<Arc<dyn AttentionBackend>> {
+/// Every linked backend that has a device. There is at least one.
+fn backends() -> Vec<Backend> {
     for name in required_backends() {
         registry::named(&name).unwrap();
     }
     registry::best().unwrap();
-    let open = |entry: &registry::Registration| {
-        entry.open().inspect_err(|why| say(format_args!("SKIPPED {}: {why}", entry.name()))).ok()
-    };
-    registry::all().into_iter().filter_map(open).collect()
+    registry::all().into_iter().filter_map(|entry| open(entry.name())).collect()
+}
+
+on_each_backend!(random_problems: random_problems);
+
+fn random_problems(name: &str) -> Outcome {
+    let Some(backend) = open(name) else { return Ok(()) };
+    // On a GPU, each new structure costs a compile.
+    let (step, count) = if name == "cpu" { (17, 2000) } else { (5, 70) };
+    let report = Suite::new().threads(16).run_random(&backend, (0..).step_by(step).take(count));
+    say(&report);
+    assert!(report.is_success() && report.passed() == count);
+    Ok(())
 }
 
 #[test]
