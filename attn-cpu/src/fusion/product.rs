@@ -78,12 +78,18 @@ fn run_panels<S: Simd, const N: usize>(
     let staged = BLOCK_DEPTH * ROWS.max(S::LANES);
 
     let items = matrices * down * across;
-    threads::share(items, threads.min(items), &|queue| {
+    let threads = threads.min(items);
+    let stretch = items.div_ceil(threads);
+    threads::share(threads * stretch, threads, &|queue| {
         let lens = [machine::words(schedule), BLOCK_DEPTH * BLOCK_COLUMNS, sums, staged];
         scratch::with_buffers(lens, |[words, packed, sums, staging]| {
             let mut machine = Machine::new(narrow, job, schedule, tensors, words);
             let mut touched = Vec::new();
-            while let Some(item) = queue.take() {
+            // Items that run together lie far apart. Side by side, each core's prefetcher would
+            // take the lines that the other is writing.
+            let turns = std::iter::from_fn(|| queue.take());
+            let own = turns.map(|turn| turn % threads * stretch + turn / threads);
+            for item in own.filter(|&item| item < items) {
                 let (batch, top, column) = (
                     item / across / down,
                     item / across % down * band,
