@@ -4,7 +4,7 @@ use attn_kit::DType;
 use attn_kit::fusion::{Graph, Result, Value};
 
 use crate::formulas::*;
-use crate::support::{checked, cpu, engines, patterns};
+use crate::support::{call, checked, cpu, engines, patterns, random_inputs};
 
 type Formula = for<'g> fn(Value<'g>) -> Result<Value<'g>>;
 
@@ -100,6 +100,31 @@ fn long_rows_and_large_products_cross_their_tiles() -> Result<()> {
             deep.matmul(columns)?,
         ];
         checked(&engine, &graph, &outputs, &[&[17_001], &[1500]]);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_cpu_gives_the_same_bits_on_any_number_of_threads() -> Result<()> {
+    // The threads decide how many tiles follow each other, and so which chains run together.
+    let cases: [(Formula, [usize; 2]); 6] = [
+        (|x| x.softmax(-1), [1100, 1000]),
+        (|x| (x.softmax(-1)? * 1000.0)?.tanh(), [1100, 1000]),
+        (|x| layer_norm(residual(x)?, 1e-5), [1100, 1000]),
+        (|x| rms_norm(x, 1e-6), [1100, 1000]),
+        (|x| (x + per_feature(x, "bias")?)?.gelu_erf(), [100, 1000]),
+        (|x| linear(x, 900)?.gelu_erf(), [130, 40]),
+    ];
+    for (formula, shape) in cases {
+        let (engine, graph) = (cpu(), Graph::new());
+        let y = formula(graph.input("x", DType::F32, shape)?)?;
+        let mut compiled = checked(&engine, &graph, &[y], &[&[]]);
+        let inputs = random_inputs(&compiled, &[], 1, false);
+        let [one, three] = [1, 3].map(|threads| {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            pool.install(|| call(&engine, &mut compiled, &inputs)).unwrap()
+        });
+        assert!(one == three, "{}", compiled.explain());
     }
     Ok(())
 }

@@ -7,6 +7,9 @@ use attn_api::ir::{BinaryOp, NodeId, Type, UnaryOp};
 
 use super::accumulator::Code;
 
+/// An unoptimised build takes a frame of the stack for each link.
+pub(super) const MAX_LINKS: usize = 48;
+
 /// One operation, before a tile gives its operand an address.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Link {
@@ -43,12 +46,12 @@ impl Link {
     }
 
     /// Its time, roughly, in additions.
-    pub(super) fn cost(self) -> f32 {
+    fn cost(self) -> usize {
         match self {
             Self::Map(
                 Code::Exp | Code::Decay | Code::Silu | Code::GeluTanh | Code::Gelu | Code::Call(_),
-            ) => 8.0,
-            _ => 1.0,
+            ) => 8,
+            _ => 1,
         }
     }
 }
@@ -96,9 +99,12 @@ fn is_below_peak(program: &Program, value: NodeId) -> bool {
 }
 
 impl Chain {
-    /// An unoptimised build takes a frame of the stack for each link.
     pub(super) fn is_full(&self) -> bool {
-        self.links.len() >= 48
+        self.links.len() >= MAX_LINKS
+    }
+
+    pub(super) fn cost(&self) -> usize {
+        self.links.iter().map(|link| link.cost()).sum()
     }
 
     /// Adds a link that finds this step in the accumulator.

@@ -91,20 +91,24 @@ pub(super) fn gelu_tanh<S: Simd, const N: usize>(x: Strip<S, N>) -> Strip<S, N> 
     gated(x, x * polynomial(x * x, [SLOPE * 0.044715, SLOPE]))
 }
 
+/// Within 2.5e-7, and within 5e-7 of `x`, before its last rounding.
 #[inline(always)]
 pub(super) fn gelu<S: Simd, const N: usize>(x: Strip<S, N>) -> Strip<S, N> {
-    /// A minimax fit of the base-2 logarithm of the normal distribution's tail, from -6 to 0.
-    const TAIL: [f32; 7] = [
-        1.917_831_3e-5,
-        6.586_248e-4,
-        7.754_446_5e-3,
-        0.052_965_418,
-        -0.459_060_25,
-        1.151_122_1,
-        -0.999_999_7,
+    /// A minimax fit of the normal distribution's tail to the power -1/8, up to 0. Squaring and
+    /// dividing take fewer steps than an exponential.
+    const ROOT: [f32; 9] = [
+        2.920_177e-6,
+        1.474_487_1e-5,
+        8.856_59e-5,
+        -1.679_899_3e-4,
+        1.002_819_2e-3,
+        -9.420_566e-3,
+        0.048_823_293,
+        -0.108_761_67,
+        1.090_507_7,
     ];
-    let below = x.map(|x| -x.abs()).at_least(-6.0);
-    below.mul_add(exp2(polynomial(below, TAIL)), x.at_least(0.0))
+    let below = x.map(|x| -x.abs()).at_least(-10.0);
+    x.at_least(0.0) + below / polynomial(below, ROOT).square().square().square()
 }
 
 /// An activation of the values of rows, which are in no chain.
@@ -154,6 +158,26 @@ mod tests {
                 vectorized!(simd, lanes(&decay(Strip::<S, 1>::splat(simd, x)).vectors[0])[0]);
             assert!(x > 0.0 || same == got || same.is_nan() && got.is_nan(), "at {x}");
         }
+    }
+
+    fn check_gelu<S: Simd>(simd: S) {
+        let everywhere = (0..=u32::MAX).step_by(9973).map(f32::from_bits);
+        for x in everywhere.chain((-12_000..12_000).map(|step| step as f32 / 1000.0)) {
+            let got = vectorized!(simd, lanes(&gelu(Strip::<S, 1>::splat(simd, x)).vectors[0])[0]);
+            let wanted = Activation::Gelu.apply(x.into());
+            let rounding =
+                wanted.abs() * f64::from(f32::EPSILON) / 2.0 + f64::from(f32::from_bits(1));
+            let bound = 5e-7 * f64::from(x.abs().min(0.5)) + rounding;
+            let is_close = (f64::from(got) - wanted).abs() <= bound;
+            assert!(if x.is_nan() { got.is_nan() } else { is_close }, "gelu({x}) gave {got}");
+        }
+    }
+
+    #[test]
+    fn gelu_is_within_its_bound_with_and_without_fma() {
+        check_gelu(simd::Portable::<4, 16>);
+        #[cfg(target_arch = "x86_64")]
+        simd::Avx2::detect().into_iter().for_each(check_gelu);
     }
 
     #[test]

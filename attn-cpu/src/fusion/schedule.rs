@@ -5,7 +5,7 @@ use std::sync::Arc;
 use attn_api::Result;
 use attn_api::backend::fusion::{Activation, Job, Level, Reduction, Step};
 
-use super::chain::{Chain, Link, codes};
+use super::chain::{Chain, Link, MAX_LINKS, codes};
 use super::listing::list;
 use super::order::{Stage, Task, stages};
 use crate::backend::unsupported;
@@ -35,6 +35,14 @@ pub(super) struct Pass {
     pub(super) instructions: Vec<Instruction>,
 }
 
+/// Two chains of the held passes. A tile's last one is put off, and runs strip by strip with an
+/// earlier one of the next tile. Memory then takes the writes while the arithmetic goes on.
+#[derive(Clone, Copy)]
+pub(super) struct Overlap {
+    pub(super) late: usize,
+    pub(super) carrier: usize,
+}
+
 /// The part of a kernel that depends on no size.
 pub(super) struct Schedule {
     pub(super) levels: Vec<Level>,
@@ -46,6 +54,7 @@ pub(super) struct Schedule {
     pub(super) streamed: Vec<Pass>,
     pub(super) registers: usize,
     pub(super) chains: usize,
+    pub(super) overlap: Option<Overlap>,
     pub(super) writes_pairs: bool,
     pub(super) listing: Arc<str>,
 }
@@ -71,7 +80,20 @@ impl Schedule {
         let registers = streamed.chunks_mut(1).chain([&mut held[..]]);
         let registers = registers.map(|passes| allocate(job, &levels, passes)).max().unwrap_or(0);
         let chains = number_chains(&mut held).max(number_chains(&mut streamed));
-        Ok(Self { levels, may_have_gaps, held, streamed, registers, chains, writes_pairs, listing })
+        let overlap = overlap(job, &mut held);
+        share_time(&mut held, overlap);
+        share_time(&mut streamed, None);
+        Ok(Self {
+            levels,
+            may_have_gaps,
+            held,
+            streamed,
+            registers,
+            chains,
+            overlap,
+            writes_pairs,
+            listing,
+        })
     }
 }
 
@@ -198,20 +220,39 @@ fn allocate(job: &Job, levels: &[Level], passes: &mut [Pass]) -> usize {
     registers
 }
 
-/// Gives each chain its index and its part of the time, and counts them.
-fn number_chains(passes: &mut [Pass]) -> usize {
+fn chains(passes: &mut [Pass]) -> impl Iterator<Item = &mut Chain> {
     let instructions = passes.iter_mut().flat_map(|pass| &mut pass.instructions);
-    let chains = instructions.filter_map(|instruction| match instruction {
+    instructions.filter_map(|instruction| match instruction {
         Instruction::Chain(chain) => Some(chain),
         _ => None,
-    });
-    let mut chains: Vec<_> = chains.collect();
-    let cost = |chain: &Chain| chain.links.iter().map(|link| link.cost()).sum::<f32>();
-    let (total, mut spent) = (chains.iter().map(|chain| cost(chain)).sum::<f32>(), 0.0);
-    for (index, chain) in chains.iter_mut().enumerate() {
-        let start = spent / total;
-        spent += cost(chain);
-        (chain.index, chain.time) = (index, start..spent / total);
+    })
+}
+
+/// Gives each chain its index, and counts them.
+fn number_chains(passes: &mut [Pass]) -> usize {
+    chains(passes).enumerate().map(|(index, chain)| chain.index = index).count()
+}
+
+/// The last pass has no reductions, so nothing waits for its last chain. Narrow outputs are written
+/// only after it, by way of a register.
+fn overlap(job: &Job, passes: &mut [Pass]) -> Option<Overlap> {
+    let (last, earlier) = passes.split_last_mut()?;
+    let Some(Instruction::Chain(late)) = last.instructions.last() else { return None };
+    let carrier = chains(earlier).max_by_key(|chain| chain.cost())?;
+    let fits = late.links.len() + carrier.links.len() <= MAX_LINKS;
+    let is_wide = job.output_types().iter().all(|dtype| dtype.size() == size_of::<u32>());
+    (fits && is_wide).then_some(Overlap { late: late.index, carrier: carrier.index })
+}
+
+/// Gives each chain its part of a tile's time.
+fn share_time(passes: &mut [Pass], overlap: Option<Overlap>) {
+    let mut costs: Vec<_> = chains(passes).map(|chain| chain.cost() as f32).collect();
+    if let Some(Overlap { late, carrier }) = overlap {
+        costs[carrier] += std::mem::take(&mut costs[late]);
     }
-    chains.len()
+    let (total, mut spent) = (costs.iter().sum::<f32>(), 0.0);
+    for (chain, cost) in chains(passes).zip(costs) {
+        chain.time = spent / total..(spent + cost) / total;
+        spent += cost;
+    }
 }

@@ -172,6 +172,12 @@ impl<S: Simd, const N: usize> Strip<S, N> {
         })
     }
 
+    /// Pinned, as [`mul_add`](Self::mul_add) is.
+    #[inline(always)]
+    pub(super) fn square(self) -> Self {
+        each!(self, n => self.simd.pin(self.simd.mul(self.vectors[n], self.vectors[n])))
+    }
+
     /// A NaN stays.
     #[inline(always)]
     pub(super) fn at_least(self, low: f32) -> Self {

@@ -81,11 +81,28 @@ fn rows_that_go_piece_by_piece_are_right() {
 }
 
 #[test]
+fn a_chain_that_is_put_off_to_the_next_tile_is_right() {
+    // Equal tiles carry each other's chains, and a shorter last one cannot.
+    for shape in [[2000, 107], [45, 1024], [5, 9001]] {
+        check(&[
+            FusedCase::softmax(F32, shape),
+            FusedCase::softmax(F32, shape).with_nans(),
+            FusedCase::norm(F32, shape, true, true),
+            FusedCase::norm(F32, shape, true, false),
+            FusedCase::norm(F32, shape, false, false),
+            FusedCase::norm(F32, shape, false, true).with_nans(),
+        ]);
+    }
+}
+
+#[test]
 fn outputs_that_go_round_the_cache_are_right_at_any_alignment() {
     check(&[
         FusedCase::chain(F32, [8200, 1024]),
         FusedCase::chain(F32, [8200, 1028]),
         FusedCase::chain(F32, [8200, 1027]),
+        FusedCase::softmax(F32, [8200, 1024]),
+        FusedCase::norm(F32, [8200, 1028], true, false),
         FusedCase::rope(F32, [1, 2050, 32, 64], true),
     ]);
 }

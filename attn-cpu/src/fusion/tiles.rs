@@ -11,7 +11,7 @@ use crate::{scratch, threads};
 /// The least work that is worth waking another thread for.
 const POINTS_PER_ITEM: usize = 32 << 10;
 /// Enough for threads of unlike speeds to end together.
-const ITEMS_PER_THREAD: usize = 32;
+const ITEMS_PER_THREAD: usize = 16;
 
 struct Tiles {
     /// The job's rows are runs of neighbours along the last axis before the columns.

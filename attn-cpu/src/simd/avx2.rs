@@ -61,6 +61,13 @@ impl Simd for Avx2 {
         unsafe { opaque(a) }
     }
 
+    #[cfg(feature = "fusion")]
+    intrinsics! {
+        fn or_nan(value: __m256, a: __m256, b: __m256) -> __m256 {
+            _mm256_or_ps(value, _mm256_cmp_ps::<_CMP_UNORD_Q>(a, b))
+        }
+    }
+
     intrinsics! {
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }

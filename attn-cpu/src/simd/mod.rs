@@ -85,6 +85,14 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         a
     }
 
+    /// `value`, but NaN in the lanes where `a` or `b` is.
+    #[cfg(feature = "fusion")]
+    #[inline(always)]
+    fn or_nan(self, value: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        let has_nan = |lane: usize| lanes(&a)[lane].is_nan() | lanes(&b)[lane].is_nan();
+        from_fn(|lane| if has_nan(lane) { f32::NAN } else { lanes(&value)[lane] })
+    }
+
     /// Hints that the cache line at `address`, which need not be valid, will be read soon.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}

@@ -6,8 +6,7 @@ use super::threading::{Handler, Threaded};
 use super::{Code, LENGTHS, Operand, Operation};
 use crate::fusion::functions::{decay, exp, gelu, gelu_tanh, larger, silu, unary};
 use crate::fusion::strip::Strip;
-use crate::interpret::operations::truth;
-use crate::simd::{CACHE_LINE, Simd, lanes_mut};
+use crate::simd::{Simd, lanes_mut};
 
 /// An operation, at a strip's first point.
 #[derive(Clone, Copy)]
@@ -64,9 +63,9 @@ impl Here {
 
 // The sorts of operand. The first three are their steps.
 const STRIP: usize = 0;
-const ROWS: usize = size_of::<u32>();
+pub(super) const ROWS: usize = size_of::<u32>();
 const ALTERNATE: usize = 2 * ROWS;
-const NUMBER: usize = usize::MAX;
+pub(super) const NUMBER: usize = usize::MAX;
 
 pub(super) trait Action {
     /// How far on the next operation is, or 0 at the end.
@@ -82,7 +81,7 @@ pub(super) trait Action {
 /// `S`, `N` and a number `K` that tells apart an action's variants.
 macro_rules! actions {
     ($operations:literal, |$x:ident, $here:ident| $($name:ident => $body:expr,)*) => {$(
-        struct $name<const K: usize = 0>;
+        pub(super) struct $name<const K: usize = 0>;
 
         impl<const K: usize> Action for $name<K> {
             const OPERATIONS: usize = $operations;
@@ -95,6 +94,21 @@ macro_rules! actions {
             }
         }
     )*};
+}
+
+/// A function that holds several values for each vector would spill them on the longest strip.
+macro_rules! in_halves {
+    ($function:ident($x:ident)) => {{
+        const HALF: usize = LENGTHS[1];
+        let mut y = $x;
+        if N > HALF {
+            y.vectors[..HALF].copy_from_slice(&$function($x.part::<HALF>(0)).vectors);
+            y.vectors[HALF..].copy_from_slice(&$function($x.part::<HALF>(HALF)).vectors);
+            y
+        } else {
+            $function($x)
+        }
+    }};
 }
 
 actions! { 1, |x, here|
@@ -113,11 +127,11 @@ actions! { 1, |x, here|
     Square => x * x,
     Abs => x.map(f32::abs),
     Relu => x.at_least(0.0),
-    Exp => exp(x),
-    Decay => decay(x),
-    Silu => silu(x),
-    GeluTanh => gelu_tanh(x),
-    Gelu => gelu(x),
+    Exp => in_halves!(exp(x)),
+    Decay => in_halves!(decay(x)),
+    Silu => in_halves!(silu(x)),
+    GeluTanh => in_halves!(gelu_tanh(x)),
+    Gelu => in_halves!(gelu(x)),
     Call => {
         let (Code::Call(op), mut result) = ((*here.operation).code, x) else { unreachable!() };
         unary(x.simd, op, Type::F32, x.words(), result.words_mut());
@@ -128,7 +142,11 @@ actions! { 1, |x, here|
         x
     },
     Stream => {
-        x.stream::<K>(here.place(ROWS), here.len::<S, N>());
+        x.stream::<32>(here.place(ROWS), here.len::<S, N>());
+        x
+    },
+    StreamNarrow => {
+        x.stream::<16>(here.place(ROWS), here.len::<S, N>());
         x
     },
     FoldSum => {
@@ -138,15 +156,7 @@ actions! { 1, |x, here|
     },
     FoldMax => {
         let so_far = Strip::<S, 1>::load(x.simd, here.place(0), S::LANES);
-        let peak = peak(padded(x, here.len, f32::NEG_INFINITY));
-        peak.zip(so_far, larger).store(here.place(0), S::LANES);
-        x
-    },
-    Prefetch => {
-        let first = here.place(K).cast::<u8>();
-        for line in 0..(K * Strip::<S, N>::POINTS).div_ceil(CACHE_LINE) {
-            x.simd.prefetch(first.wrapping_add(line * CACHE_LINE));
-        }
+        peak(so_far, padded(x, here.len, f32::NEG_INFINITY)).store(here.place(0), S::LANES);
         x
     },
 }
@@ -179,8 +189,8 @@ pub(super) fn handlers<S: Threaded>(code: Code, operand: &Operand) -> [Handler; 
     }
     macro_rules! by_sort {
         ($action:ident) => {
-            match operand.step {
-                _ if operand.is_number => of::<S, $action<NUMBER>>(),
+            match operand.sort() {
+                NUMBER => of::<S, $action<NUMBER>>(),
                 STRIP => of::<S, $action<STRIP>>(),
                 ROWS => of::<S, $action<ROWS>>(),
                 _ => of::<S, $action<ALTERNATE>>(),
@@ -208,18 +218,12 @@ pub(super) fn handlers<S: Threaded>(code: Code, operand: &Operand) -> [Handler; 
         Code::Call(_) => of::<S, Call>(),
         Code::Store if operand.step == STRIP => of::<S, Store<STRIP>>(),
         Code::Store => of::<S, Store<ROWS>>(),
-        Code::Stream => of::<S, Stream<32>>(),
-        Code::StreamNarrow => of::<S, Stream<16>>(),
+        Code::Stream => of::<S, Stream>(),
+        Code::StreamNarrow => of::<S, StreamNarrow>(),
         Code::StorePairs => of::<S, Pairs>(),
         Code::StreamPairs => of::<S, Pairs<16>>(),
         Code::FoldSum => of::<S, FoldSum>(),
         Code::FoldMax => of::<S, FoldMax>(),
-        Code::Prefetch => match operand.step {
-            1 => of::<S, Prefetch<1>>(),
-            2 => of::<S, Prefetch<2>>(),
-            3 => of::<S, Prefetch<3>>(),
-            _ => of::<S, Prefetch<4>>(),
-        },
         Code::End => of::<S, End>(),
     }
 }
@@ -244,15 +248,14 @@ fn sum<S: Simd, const N: usize>(mut x: Strip<S, N>) -> Strip<S, 1> {
 
 /// One comparison finds a NaN in either of two vectors.
 #[inline(always)]
-fn peak<S: Simd, const N: usize>(x: Strip<S, N>) -> Strip<S, 1> {
-    let either = |a: f32, b: f32| f32::from_bits(a.to_bits() | b.to_bits());
-    let unordered = |a: f32, b: f32| f32::from_bits(truth(a.is_nan() | b.is_nan()));
-    let (mut peak, mut nans) = (x.part::<1>(0), Strip::splat(x.simd, 0.0));
-    for pair in 0..N / 2 {
-        let (a, b) = (x.part::<1>(2 * pair), x.part::<1>(2 * pair + 1));
-        let both = x.simd.max(a.vectors[0], b.vectors[0]);
-        peak.vectors[0] = if pair == 0 { both } else { x.simd.max(peak.vectors[0], both) };
-        nans = nans.zip(a.zip(b, unordered), either);
+fn peak<S: Simd, const N: usize>(so_far: Strip<S, 1>, x: Strip<S, N>) -> Strip<S, 1> {
+    let (simd, mut peak) = (x.simd, x.vectors[0]);
+    for n in 1..N {
+        peak = simd.max(peak, x.vectors[n]);
     }
-    peak.zip(nans, either)
+    peak = simd.max(peak, so_far.vectors[0]);
+    for pair in 0..N.div_ceil(2) {
+        peak = simd.or_nan(peak, x.vectors[2 * pair], x.vectors[(2 * pair + 1) % N]);
+    }
+    Strip { simd, vectors: [peak] }
 }

@@ -4,13 +4,14 @@
 //! begun, so the arithmetic runs while memory is busy, and a strip's vectors share one jump.
 
 mod actions;
+mod loops;
 mod threading;
 
 use attn_api::ir::UnaryOp;
 
-use crate::simd::MAX_LANES;
-use threading::Handler;
+use crate::simd::{CACHE_LINE, MAX_LANES, Simd};
 pub(super) use threading::Threaded;
+use threading::{Handler, Walk};
 
 /// The vectors that a call can pass in registers.
 const VECTORS: usize = 8;
@@ -56,8 +57,6 @@ pub(super) enum Code {
     /// Into the row's one vector.
     FoldSum,
     FoldMax,
-    /// Asks for the operand's step of bytes, from 1 to 4, for each point.
-    Prefetch,
     End,
 }
 
@@ -87,9 +86,8 @@ impl Operand {
         Self { is_number: true, ..Self::words(first, pitch, 0) }
     }
 
-    /// `step` bytes for each point of a tile with these columns.
-    pub(super) fn bytes(first: *const u8, step: usize, columns: usize) -> Self {
-        Self { first: first.cast_mut(), pitch: step * columns, step, is_number: false }
+    fn sort(&self) -> usize {
+        if self.is_number { actions::NUMBER } else { self.step }
     }
 
     /// Whether each strip's words are neighbours, as those of a chain's first operand must be.
@@ -106,20 +104,56 @@ pub(super) struct Operation {
     code: Code,
 }
 
+/// Memory to prefetch, a few bytes for each point of a tile.
+#[derive(Clone, Copy)]
+pub(super) struct Ahead {
+    pub(super) first: *const u8,
+    /// At most [`MAX_STEP`](Self::MAX_STEP).
+    pub(super) step: usize,
+}
+
+impl Ahead {
+    pub(super) const MAX_STEP: usize = 4;
+
+    /// The part of a strip of `N` vectors. Asking for a line twice is quicker than a branch.
+    #[inline(always)]
+    fn prefetch<S: Simd, const N: usize>(self, simd: S, point: usize) {
+        const POINTS: usize = CACHE_LINE / Ahead::MAX_STEP;
+        for line in 0..(N * S::LANES).div_ceil(POINTS) {
+            simd.prefetch(self.first.wrapping_add((point + line * POINTS) * self.step));
+        }
+    }
+}
+
+/// Some columns of each row of a tile.
+#[derive(Clone, Copy)]
+pub(super) struct Span<'a> {
+    rows: usize,
+    start: usize,
+    end: usize,
+    /// All the tile's columns.
+    columns: usize,
+    ahead: &'a [Ahead],
+}
+
 /// A chain's operations. They are given again for each tile, and mostly only their operands move.
 pub(super) struct Operations<S> {
     simd: S,
     list: Vec<Operation>,
     len: usize,
+    /// For the longest strips: the chain's own loop, if it has one.
+    walk: Walk<S>,
+    pub(super) ahead: Vec<Ahead>,
 }
 
 impl<S: Threaded> Operations<S> {
     pub(super) fn new(simd: S) -> Self {
-        Self { simd, list: Vec::new(), len: 0 }
+        Self { simd, list: Vec::new(), len: 0, walk: S::walk::<VECTORS>(), ahead: Vec::new() }
     }
 
     pub(super) fn rewind(&mut self) {
         self.len = 0;
+        self.ahead.clear();
     }
 
     #[inline(always)]
@@ -144,6 +178,16 @@ impl<S: Threaded> Operations<S> {
             operand,
             code,
         });
+        if code == Code::End {
+            self.walk = loops::find(&self.list[..self.len]).unwrap_or(S::walk::<VECTORS>());
+        }
+    }
+
+    /// Adds another chain's operations, all but its end.
+    pub(super) fn append(&mut self, other: &Self) {
+        for operation in &other.list[..other.len - 1] {
+            self.push(operation.code, operation.operand);
+        }
     }
 
     /// Takes each point of a tile through the operations.
@@ -158,17 +202,15 @@ impl<S: Threaded> Operations<S> {
         let is_one_row = rows > 1 && self.list[..self.len].iter().all(is_flat);
         let [rows, columns] = if is_one_row { [1, rows * columns] } else { [rows, columns] };
         let [long, short] = [0, 1].map(|length| columns - columns % (LENGTHS[length] * S::LANES));
-        let (simd, first) = (self.simd, self.list.as_ptr());
-        // SAFETY: the caller's promise. Only single vectors meet the end of a row.
-        unsafe {
-            if long > 0 {
-                simd.walk::<{ LENGTHS[0] }>(first, rows, 0..long);
-            }
-            if short > long {
-                simd.walk::<{ LENGTHS[1] }>(first, rows, long..short);
-            }
-            if columns > short {
-                simd.walk::<1>(first, rows, short..columns);
+        let walks = [self.walk, S::walk::<{ LENGTHS[1] }>(), S::walk::<1>()];
+        for (walk, [start, end]) in
+            walks.into_iter().zip([[0, long], [long, short], [short, columns]])
+        {
+            if start < end {
+                let span = Span { rows, start, end, columns, ahead: &self.ahead };
+                // SAFETY: the caller's promise. Only single vectors meet the end of a row, and a
+                // loop was found when the list last changed, since that always replaces its end.
+                unsafe { walk(self.simd, self.list.as_ptr(), span) };
             }
         }
     }

@@ -2,33 +2,55 @@
 //! next. The C calling conventions pass eight vectors in registers, and an optimised build makes
 //! the call a jump. One `match` in a loop would spill the accumulator for its largest arm's sake.
 
-use std::ops::Range;
-
 use super::actions::{Action, Here};
-use super::{LENGTHS, Operation, VECTORS};
+use super::{LENGTHS, Operation, Span, VECTORS};
 use crate::fusion::strip::Strip;
 use crate::simd::{self, Simd};
 
 /// One of an instruction set's functions, whose true type only that set knows.
 pub(super) type Handler = *const ();
 
+/// Takes a span through the operations. It asks what [`run`](super::Operations::run) does, and unless
+/// its strips are single vectors, that the span's columns are whole strips.
+pub(super) type Walk<S> = unsafe fn(S, *const Operation, Span<'_>);
+
 /// An instruction set that has the accumulator's functions.
+#[expect(private_bounds)]
 pub(in crate::fusion) trait Threaded: Simd {
     /// The function that applies `A` to strips of `N` vectors.
-    #[expect(private_bounds)]
     fn handler<A: Action, const N: usize>() -> Handler;
 
-    /// Takes these columns of each row through the operations, `N` vectors at a time.
-    ///
-    /// # Safety
-    ///
-    /// As for [`run`](super::Operations::run). Unless `N` is 1, the columns are whole strips.
-    unsafe fn walk<const N: usize>(
-        self,
-        first: *const Operation,
-        rows: usize,
-        columns: Range<usize>,
-    );
+    /// The walk that takes strips of `N` vectors from handler to handler.
+    fn walk<const N: usize>() -> Walk<Self>;
+
+    /// The walk of the longest strips through exactly the `LEN` operations of `A`, with no handler.
+    fn compiled<A: Action, const LEN: usize>() -> Walk<Self>;
+}
+
+/// Runs the body at each strip of `N` vectors in a span, after its prefetches.
+macro_rules! each_strip {
+    ($simd:ident, $operation:expr, $span:ident, |$here:ident| $body:expr) => {
+        let points = Strip::<S, N>::POINTS;
+        let first = $span.ahead.first().copied();
+        let others = $span.ahead.get(1..).unwrap_or_default();
+        for row in 0..$span.rows {
+            let mut column = $span.start;
+            while column < $span.end {
+                let point = row * $span.columns + column;
+                // The first is mostly the only one, and apart from the others it stays in registers.
+                if let Some(ahead) = first {
+                    ahead.prefetch::<S, N>($simd, point);
+                    for ahead in others {
+                        ahead.prefetch::<S, N>($simd, point);
+                    }
+                }
+                let len = if N == 1 { points.min($span.end - column) } else { points };
+                let $here = Here { operation: $operation, row, column, len };
+                $body;
+                column += points;
+            }
+        }
+    };
 }
 
 /// Which of an operation's handlers takes strips of this many vectors.
@@ -82,38 +104,49 @@ macro_rules! threaded {
 
             /// # Safety
             ///
-            /// As for [`Threaded::walk`].
+            /// As for a [`Walk`].
             $(#[target_feature(enable = $features)])?
-            unsafe fn walk<const N: usize>(
-                simd: S, operation: *const Operation, rows: usize, columns: Range<usize>,
-            ) {
-                let points = Strip::<S, N>::POINTS;
-                for row in 0..rows {
-                    let mut column = columns.start;
-                    while column < columns.end {
-                        let len = if N == 1 { points.min(columns.end - column) } else { points };
-                        let (here, mut all) = (Here { operation, row, column, len }, [simd.zero(); VECTORS]);
-                        // SAFETY: the first operation loads whole strips, and others follow it.
-                        unsafe {
-                            all[..N].copy_from_slice(&here.whole_strip::<S, N>(simd).vectors);
-                            call::<N>(simd, Here { operation: operation.add(1), ..here }, all);
-                        }
-                        column += points;
-                    }
+            unsafe fn walk<const N: usize>(simd: S, first: *const Operation, span: Span<'_>) {
+                // SAFETY: the first operation loads whole strips, and others follow it.
+                unsafe {
+                    each_strip!(simd, first, span, |here| {
+                        let mut all = [simd.zero(); VECTORS];
+                        all[..N].copy_from_slice(&here.whole_strip::<S, N>(simd).vectors);
+                        call::<N>(simd, Here { operation: first.add(1), ..here }, all)
+                    });
                 }
             }
 
+            /// # Safety
+            ///
+            /// As for a [`Walk`], and the operations are `A`'s `LEN`.
+            $(#[target_feature(enable = $features)])?
+            unsafe fn compiled<A: Action, const LEN: usize>(
+                simd: S, first: *const Operation, span: Span<'_>,
+            ) {
+                const N: usize = VECTORS;
+                // SAFETY: the caller's promise.
+                unsafe {
+                    // No store can change a copy, so its addresses stay in registers.
+                    let own = first.cast::<[Operation; LEN]>().read();
+                    each_strip!(simd, own.as_ptr(), span, |here| {
+                        A::apply(Strip::<S, N>::splat(simd, 0.0), here)
+                    });
+                }
+            }
+
+            #[expect(private_bounds)]
             impl Threaded for S {
-                #[expect(private_bounds)]
                 fn handler<A: Action, const N: usize>() -> Handler {
                     step::<A, N> as Function as Handler
                 }
 
-                unsafe fn walk<const N: usize>(
-                    self, first: *const Operation, rows: usize, columns: Range<usize>,
-                ) {
-                    // SAFETY: the caller's promise, and `self` proves that the host has the features.
-                    unsafe { walk::<N>(self, first, rows, columns) }
+                fn walk<const N: usize>() -> Walk<S> {
+                    walk::<N>
+                }
+
+                fn compiled<A: Action, const LEN: usize>() -> Walk<S> {
+                    compiled::<A, LEN>
                 }
             }
         };

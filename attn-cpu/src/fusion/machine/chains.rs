@@ -5,8 +5,8 @@ use std::slice;
 use attn_api::backend::fusion::{Level, Reduction, Step};
 use bytemuck::cast_slice;
 
-use super::{MAX_ROWS, Machine, Tile, Values};
-use crate::fusion::accumulator::{Code, Operand, Threaded};
+use super::{MAX_ROWS, Machine, Source, Tile, Values};
+use crate::fusion::accumulator::{Ahead, Code, MAX_STRIP, Operand, Threaded};
 use crate::fusion::chain::{Chain, Link};
 use crate::fusion::functions::larger;
 use crate::fusion::memory::{self, is_worth_streaming};
@@ -21,9 +21,14 @@ impl<S: Threaded> Machine<'_, S> {
         self.operations[chain.index].rewind();
         // A bit for each write that goes by way of its register.
         let mut staged = 0_u32;
+        if self.overlap.is_some_and(|overlap| overlap.carrier == chain.index) {
+            // SAFETY: the late chain's values are in the other bank, which this tile leaves alone.
+            unsafe { self.carry_late(chain) };
+        }
         self.begin(chain);
         for &link in &chain.links[1..] {
             let (code, operand) = match link {
+                Link::With(Code::Div, step) => self.divide_by(step),
                 Link::With(code, step) => (code, self.operand(step)),
                 Link::Map(code) => (code, Operand::NONE),
                 Link::Keep { step, register } => {
@@ -67,6 +72,12 @@ impl<S: Threaded> Machine<'_, S> {
             self.push(chain, code, operand);
         }
         self.push(chain, Code::End, Operand::NONE);
+        let is_late = self.overlap.is_some_and(|overlap| overlap.late == chain.index);
+        if is_late && staged == 0 && matches!(self.source, Source::Walk { next: Some(_) }) {
+            std::mem::swap(&mut self.late, &mut self.operations[chain.index]);
+            self.late_shape = Some([rows, columns]);
+            return;
+        }
         // SAFETY: a chain begins with a load, and each operand is a value that is there, a free
         // register, or the tile's own elements of an output.
         unsafe {
@@ -80,6 +91,22 @@ impl<S: Threaded> Machine<'_, S> {
                     _ => {}
                 }
             }
+        }
+    }
+
+    /// Begins a chain with the one that the last tile put off, or runs that now if the tiles differ.
+    ///
+    /// # Safety
+    ///
+    /// The late chain's operands must still be there.
+    unsafe fn carry_late(&mut self, chain: &Chain) {
+        match self.late_shape.take() {
+            Some(shape) if shape == [self.tile.rows, self.tile.columns] => {
+                self.operations[chain.index].append(&self.late);
+            }
+            // SAFETY: the caller's promise, and the chain was made for this shape.
+            Some([rows, columns]) => unsafe { self.late.run(rows, columns) },
+            None => {}
         }
     }
 
@@ -103,9 +130,8 @@ impl<S: Threaded> Machine<'_, S> {
             let until = |time: f32| (time * f32::from(*bytes) + 0.5) as u8;
             let mut share = usize::from(until(chain.time.end) - until(chain.time.start));
             while share > 0 {
-                let step = share.min(4);
-                let operand = Operand::bytes(*next, step, columns);
-                self.operations[chain.index].push(Code::Prefetch, operand);
+                let step = share.min(Ahead::MAX_STEP);
+                self.operations[chain.index].ahead.push(Ahead { first: *next, step });
                 (*next, share) = (next.wrapping_add(step * rows * columns), share - step);
             }
         }
@@ -121,6 +147,29 @@ impl<S: Threaded> Machine<'_, S> {
             (_, Values::Numbers(first, pitch)) => Operand::numbers(first, pitch),
             (_, Values::Strip(first)) => Operand::words(first, 0, 0),
         }
+    }
+
+    /// [`Code::Div`] multiplies by a row's reciprocal if that is normal. Where all are, they are
+    /// worked out here, once.
+    fn divide_by(&self, step: usize) -> (Code, Operand) {
+        let (first, pitch) = match (self.schedule.levels[step], self.points[step]) {
+            (Level::Uniform | Level::Row, _) => (self.row_values(step).cast_const(), 1),
+            (_, Values::Numbers(first, pitch)) => (first, pitch),
+            _ => return (Code::Div, self.operand(step)),
+        };
+        let to = self.row_values(step).wrapping_add(MAX_ROWS + MAX_STRIP);
+        let rows = if self.schedule.levels[step] == Level::Uniform { 1 } else { self.tile.rows };
+        for row in 0..rows {
+            // SAFETY: the step has a number for each row, and room for as many reciprocals.
+            unsafe {
+                let reciprocal = f32::from_bits(*first.add(row * pitch)).recip();
+                if !reciprocal.is_normal() {
+                    return (Code::Div, self.operand(step));
+                }
+                *to.add(row) = reciprocal.to_bits();
+            }
+        }
+        (Code::Mul, Operand::numbers(to, usize::from(rows > 1)))
     }
 
     fn is_max(&self, step: usize) -> bool {

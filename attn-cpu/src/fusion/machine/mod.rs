@@ -3,21 +3,19 @@
 mod chains;
 mod reads;
 mod route;
+mod steps;
 
 use std::marker::PhantomData;
+use std::mem::swap;
 use std::slice;
 
-use attn_api::DType;
-use attn_api::backend::fusion::{Job, Kind, Level, Step};
-use attn_api::ir::{NodeId, Scalar};
+use attn_api::backend::fusion::{Job, Kind, Level};
+use attn_api::ir::NodeId;
 
 use super::accumulator::{MAX_STRIP, Operations, Threaded};
-use super::functions::{activate, unary};
-use super::memory::{self, Place, Tensors, locate};
+use super::memory::{self, Tensors, locate};
 use super::order::is_row_write;
-use super::schedule::{Instruction, Schedule};
-use crate::interpret::operations::{self, truth};
-use crate::simd::vectorized;
+use super::schedule::{Overlap, Schedule};
 use route::Route;
 
 /// Points in a register. A row up to this long is read only once.
@@ -25,13 +23,18 @@ const MAX_POINTS: usize = 16 << 10;
 pub(super) const MAX_ROWS: usize = 128;
 /// Not a multiple of the page size, or all registers would compete for the same cache sets.
 const REGISTER_WORDS: usize = MAX_POINTS + 272;
-/// Each step has a value for each row, and room for one strip.
-const STEP_WORDS: usize = MAX_ROWS + MAX_STRIP;
+/// Each step has a value for each row, room for one strip, and a reciprocal for each row.
+const STEP_WORDS: usize = MAX_ROWS + MAX_STRIP + MAX_ROWS;
 /// A last axis this long is worth a piece of its own.
 const LONG_RUN: usize = 512;
 
-/// A machine's memory: the registers, one more for staging, and each step's own words.
+/// A machine's memory: a bank, and another to keep the values of a chain that is put off.
 pub(super) fn words(schedule: &Schedule) -> usize {
+    bank_words(schedule) * (1 + usize::from(schedule.overlap.is_some()))
+}
+
+/// A bank has the registers, one more for staging, and each step's own words.
+fn bank_words(schedule: &Schedule) -> usize {
     (schedule.registers + 1) * REGISTER_WORDS + schedule.levels.len() * STEP_WORDS
 }
 
@@ -78,7 +81,7 @@ pub(super) struct Tile {
 /// Who hands a machine its tile.
 #[derive(Clone, Copy)]
 pub(super) enum Source {
-    /// With the tile to prefetch.
+    /// With the tile that it will hand over next. Until then, this one may be unfinished.
     Walk { next: Option<Tile> },
     /// With the tile's products, and the distance between their rows.
     Product(*const f32, usize),
@@ -91,8 +94,9 @@ pub(super) struct Machine<'a, S: Threaded> {
     schedule: &'a Schedule,
     /// Whether writes go round the cache.
     streams: bool,
-    /// Laid out as [`words`] says.
-    words: *mut u32,
+    /// The tile's bank, and the other one if there are two.
+    bank: *mut u32,
+    other_bank: *mut u32,
     borrow: PhantomData<&'a mut [u32]>,
     points: Vec<Values>,
     reads: Vec<Route<'a>>,
@@ -111,6 +115,10 @@ pub(super) struct Machine<'a, S: Threaded> {
     operations: Vec<Operations<S>>,
     /// For each input of the next tile, where prefetching has got to, and its bytes for a point.
     ahead: Vec<(*const u8, u8)>,
+    overlap: Option<Overlap>,
+    /// The last tile's last chain, and its rows and columns while it has yet to run.
+    late: Operations<S>,
+    late_shape: Option<[usize; 2]>,
 }
 
 impl<'a, S: Threaded> Machine<'a, S> {
@@ -122,12 +130,14 @@ impl<'a, S: Threaded> Machine<'a, S> {
         memory: &'a mut [u32],
     ) -> Self {
         let steps = schedule.levels.len();
-        let machine = Self {
+        let bank = memory[..words(schedule)].as_mut_ptr();
+        let mut machine = Self {
             simd,
             job,
             schedule,
             streams: tensors.streams,
-            words: memory[..words(schedule)].as_mut_ptr(),
+            bank,
+            other_bank: bank.wrapping_add(words(schedule) - bank_words(schedule)),
             borrow: PhantomData,
             points: vec![Values::Strip(std::ptr::null()); steps],
             reads: job
@@ -149,10 +159,16 @@ impl<'a, S: Threaded> Machine<'a, S> {
             run_of_pieces: run_of_pieces(job),
             operations: (0..schedule.chains).map(|_| Operations::new(simd)).collect(),
             ahead: Vec::new(),
+            overlap: schedule.overlap.filter(|_| run_of_pieces(job).is_none()),
+            late: Operations::new(simd),
+            late_shape: None,
         };
-        for step in (0..steps).filter(|&step| schedule.levels[step] == Level::Uniform) {
-            // SAFETY: a uniform step reads no tensor, and its inputs came earlier in this loop.
-            unsafe { machine.compute_by_row(step, MAX_ROWS) };
+        for _ in 0..words(schedule) / bank_words(schedule) {
+            for step in (0..steps).filter(|&step| schedule.levels[step] == Level::Uniform) {
+                // SAFETY: a uniform step reads no tensor, and its inputs came earlier in this loop.
+                unsafe { machine.compute_by_row(step, MAX_ROWS) };
+            }
+            swap(&mut machine.bank, &mut machine.other_bank);
         }
         machine
     }
@@ -165,6 +181,9 @@ impl<'a, S: Threaded> Machine<'a, S> {
     pub(super) unsafe fn run(&mut self, tile: Tile, source: Source) {
         let (job, schedule) = (self.job, self.schedule);
         (self.tile, self.source) = (tile, source);
+        if self.late_shape.is_some() {
+            swap(&mut self.bank, &mut self.other_bank);
+        }
         for route in self.reads.iter_mut().chain(&mut self.writes) {
             route.start =
                 locate(route.access.offset(), tile.row, self.row_shape, route.row_strides);
@@ -212,7 +231,7 @@ impl<'a, S: Threaded> Machine<'a, S> {
     }
 
     fn register(&self, register: usize) -> *mut u32 {
-        self.words.wrapping_add(register * REGISTER_WORDS)
+        self.bank.wrapping_add(register * REGISTER_WORDS)
     }
 
     /// # Safety
@@ -249,120 +268,6 @@ impl<'a, S: Threaded> Machine<'a, S> {
         };
         // SAFETY: its pointer is then to one word for each point.
         unsafe { slice::from_raw_parts(first, self.tile.rows * self.tile.columns) }
-    }
-
-    /// # Safety
-    ///
-    /// The step's inputs must have their values for these rows, which are the tile's if it reads.
-    unsafe fn compute_by_row(&self, index: usize, rows: usize) {
-        let word = |value: Scalar| {
-            if let Scalar::Bool(value) = value { truth(value) } else { value.to_bits() }
-        };
-        // SAFETY: no step is its own input, and the job's accesses were checked against its tensors.
-        unsafe {
-            let out = self.by_row_mut(index, rows);
-            match self.job.program().steps()[index] {
-                Step::Constant(value) => out.fill(word(value)),
-                Step::Parameter(parameter, _) => out.fill(word(self.job.parameters()[parameter])),
-                Step::Read(read, _) => {
-                    let read = &self.reads[read];
-                    self.fetch(read, read.start, [0, read.strides[0]], rows, out);
-                }
-                Step::Gather(table, ids) => {
-                    let table = &self.reads[table];
-                    for (row, &id) in self.by_row(ids.index(), rows).iter().enumerate() {
-                        let start = table.start + Self::looked_up(table, row, id);
-                        self.fetch(table, start, [0; 2], 1, &mut out[row..=row]);
-                    }
-                }
-                step => self.apply(step, &|input| self.by_row(input.index(), rows), out),
-            }
-        }
-    }
-
-    /// A step that only computes.
-    fn apply(&self, step: Step, input: &dyn Fn(NodeId) -> &'a [u32], out: &mut [u32]) {
-        let (simd, types) = (self.simd, self.job.program().types());
-        match step {
-            Step::Unary(op, a) => unary(simd, op, types[a.index()], input(a), out),
-            Step::Activate(activation, a) => activate(simd, activation, input(a), out),
-            Step::Binary(op, a, b) => {
-                vectorized!(
-                    simd,
-                    operations::binary(op, types[a.index()], input(a), input(b), out)
-                );
-            }
-            Step::Select(a, b, c) => {
-                vectorized!(simd, operations::select(input(a), input(b), input(c), out));
-            }
-            Step::Round(dtype, a) => {
-                // SAFETY: nothing else is staged during a step.
-                let staging = unsafe { self.staging() };
-                vectorized!(simd, memory::round(simd, dtype, input(a), staging, out));
-            }
-            _ => unreachable!("{step:?} does more than compute"),
-        }
-    }
-
-    /// # Safety
-    ///
-    /// The instructions must be a pass of the schedule, in its turn, and the tile fit a register.
-    unsafe fn execute(&mut self, instructions: &[Instruction]) {
-        let Tile { rows, columns, .. } = self.tile;
-        // SAFETY: the caller's promise gives each instruction its operands and its own registers.
-        unsafe {
-            for instruction in instructions {
-                match *instruction {
-                    Instruction::Compute { step, register } => {
-                        let out =
-                            slice::from_raw_parts_mut(self.register(register), rows * columns);
-                        self.points[step] = self.compute(step, out);
-                    }
-                    Instruction::Spread { step, register } => {
-                        let out =
-                            slice::from_raw_parts_mut(self.register(register), rows * columns);
-                        self.points[step] = Values::Rows(self.register(register), columns);
-                        let rows = out.chunks_exact_mut(columns).zip(self.by_row(step, rows));
-                        vectorized!(
-                            self.simd,
-                            for (out, &value) in rows {
-                                out.fill(value);
-                            }
-                        );
-                    }
-                    Instruction::Chain(ref chain) => self.run_chain(chain),
-                }
-            }
-        }
-    }
-
-    /// The step's values at the tile's points, which are `out` unless they lie ready in memory.
-    ///
-    /// # Safety
-    ///
-    /// As for [`execute`](Self::execute).
-    #[inline(always)]
-    unsafe fn compute(&self, index: usize, out: &mut [u32]) -> Values {
-        let (columns, may_have_gaps) = (self.tile.columns, self.schedule.may_have_gaps[index]);
-        // SAFETY: the operands are there, and the job's accesses were checked against its tensors.
-        unsafe {
-            match self.job.program().steps()[index] {
-                Step::Read(read, _) => return self.read(&self.reads[read], may_have_gaps, out),
-                Step::Gather(read, ids) => self.gather(&self.reads[read], ids, out),
-                Step::Product => {
-                    let Source::Product(values, pitch) = self.source else {
-                        unreachable!("a product's tile has its values")
-                    };
-                    if pitch == columns || may_have_gaps {
-                        return Values::Rows(values.cast(), pitch);
-                    }
-                    let from = Place { address: values.cast_mut().cast(), dtype: DType::F32 };
-                    memory::load(self.simd, from, [pitch, 1], columns, out);
-                }
-                step => self.apply(step, &|input| self.at_points(input), out),
-            }
-        }
-        Values::Rows(out.as_ptr(), columns)
     }
 }
 
