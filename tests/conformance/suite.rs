@@ -28,6 +28,16 @@ fn random_problems(name: &str) -> Outcome {
     Ok(())
 }
 
+on_each_backend!(sixteen_threads: sixteen_threads);
+
+/// Apart from the whole suite, where other checks' compiles would hold the threads up.
+fn sixteen_threads(name: &str) -> Outcome {
+    let Some(backend) = open(name) else { return Ok(()) };
+    let report = Suite::new().filter("races/threads").run(&backend);
+    assert!(report.is_success() && report.declined() == 0, "{report}");
+    Ok(())
+}
+
 #[test]
 fn every_backend_conforms() {
     for backend in backends() {
