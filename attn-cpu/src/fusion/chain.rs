@@ -26,7 +26,7 @@ pub(super) enum Link {
         step: usize,
         register: usize,
     },
-    /// Makes one of the job's writes, by way of the register if it is no run of 32-bit words. With
+    /// Makes one of the job's writes, by way of the register if no code can make it in place. With
     /// `evens`, that step's values and the accumulator's alternate.
     Write {
         write: usize,

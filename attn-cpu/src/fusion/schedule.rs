@@ -80,7 +80,7 @@ impl Schedule {
         let registers = streamed.chunks_mut(1).chain([&mut held[..]]);
         let registers = registers.map(|passes| allocate(job, &levels, passes)).max().unwrap_or(0);
         let chains = number_chains(&mut held).max(number_chains(&mut streamed));
-        let overlap = overlap(job, &mut held);
+        let overlap = overlap(&mut held);
         share_time(&mut held, overlap);
         share_time(&mut streamed, None);
         Ok(Self {
@@ -233,15 +233,13 @@ fn number_chains(passes: &mut [Pass]) -> usize {
     chains(passes).enumerate().map(|(index, chain)| chain.index = index).count()
 }
 
-/// The last pass has no reductions, so nothing waits for its last chain. Narrow outputs are written
-/// only after it, by way of a register.
-fn overlap(job: &Job, passes: &mut [Pass]) -> Option<Overlap> {
+/// The last pass has no reductions, so nothing waits for its last chain.
+fn overlap(passes: &mut [Pass]) -> Option<Overlap> {
     let (last, earlier) = passes.split_last_mut()?;
     let Some(Instruction::Chain(late)) = last.instructions.last() else { return None };
     let carrier = chains(earlier).max_by_key(|chain| chain.cost())?;
     let fits = late.links.len() + carrier.links.len() <= MAX_LINKS;
-    let is_wide = job.output_types().iter().all(|dtype| dtype.size() == size_of::<u32>());
-    (fits && is_wide).then_some(Overlap { late: late.index, carrier: carrier.index })
+    fits.then_some(Overlap { late: late.index, carrier: carrier.index })
 }
 
 /// Gives each chain its part of a tile's time.

@@ -4,7 +4,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use crate::simd::{Simd, lanes, lanes_mut};
+use crate::simd::{MAX_LANES, Simd, lanes, lanes_mut};
 
 /// `N` vectors that are meant to stay in the processor's registers.
 #[derive(Clone, Copy)]
@@ -145,6 +145,43 @@ impl<S: Simd, const N: usize> Strip<S, N> {
         unsafe { self.store(to, len) }
     }
 
+    /// Rounds to bf16 or else f16, and stores that, round the cache if it `STREAMS` and can.
+    ///
+    /// # Safety
+    ///
+    /// `len` is at most [`POINTS`](Self::POINTS), and that many halves must be writable. If it
+    /// `STREAMS`, as for [`stream`](Self::stream) on multiples of 16 bytes.
+    #[inline(always)]
+    pub(super) unsafe fn store_halves<const IS_BF16: bool, const STREAMS: bool>(
+        self,
+        to: *mut u16,
+        len: usize,
+    ) {
+        for n in 0..N {
+            let mut halves = [0_u16; MAX_LANES];
+            if IS_BF16 {
+                self.simd.round_to_bf16(self.vectors[n], cast_slice_mut(&mut halves));
+            } else {
+                self.simd.round_to_f16(self.vectors[n], cast_slice_mut(&mut halves));
+            }
+            let (to, count) = (to.wrapping_add(n * S::LANES), len.saturating_sub(n * S::LANES));
+            // SAFETY: each way writes this vector's halves, or fewer where `len` ends.
+            unsafe {
+                #[cfg(target_arch = "x86_64")]
+                if STREAMS && S::LANES == 8 && count >= S::LANES {
+                    use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
+                    _mm_stream_si128(to.cast(), _mm_loadu_si128(halves.as_ptr().cast()));
+                    continue;
+                }
+                if count >= S::LANES {
+                    to.copy_from_nonoverlapping(halves.as_ptr(), S::LANES);
+                } else {
+                    to.copy_from_nonoverlapping({ halves }.as_ptr(), count);
+                }
+            }
+        }
+    }
+
     /// For a `function` so small that the compiler finds its vector instruction.
     #[inline(always)]
     pub(super) fn zip(self, other: Self, function: impl Fn(f32, f32) -> f32) -> Self {
@@ -223,5 +260,29 @@ impl<S: Simd, const N: usize> Div for Strip<S, N> {
     #[inline(always)]
     fn div(self, other: Self) -> Self {
         self.zip(other, |a, b| a / b)
+    }
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+    use crate::element::round_to_bf16;
+    use crate::simd::{Avx2, vectorized};
+
+    #[test]
+    fn vectors_round_to_bf16_as_numbers_do() {
+        let Some(simd) = Avx2::detect() else { return };
+        for high in 0..=u32::from(u16::MAX) {
+            let words =
+                [0, 1, 0x7ffe, 0x7fff, 0x8000, 0x8001, 0xfffe, 0xffff].map(|low| high << 16 | low);
+            // SAFETY: both arrays have the eight elements of a vector.
+            let got = vectorized!(simd, unsafe {
+                let mut halves = [0; 8];
+                Strip::<_, 1>::load(simd, words.as_ptr(), 8)
+                    .store_halves::<true, false>(halves.as_mut_ptr(), 8);
+                halves
+            });
+            assert_eq!(got, words.map(|word| round_to_bf16(f32::from_bits(word)).to_bits()));
+        }
     }
 }

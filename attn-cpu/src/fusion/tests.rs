@@ -91,6 +91,8 @@ fn a_chain_that_is_put_off_to_the_next_tile_is_right() {
             FusedCase::norm(F32, shape, true, false),
             FusedCase::norm(F32, shape, false, false),
             FusedCase::norm(F32, shape, false, true).with_nans(),
+            FusedCase::softmax(BF16, shape).with_nans(),
+            FusedCase::norm(F16, shape, true, true),
         ]);
     }
 }
@@ -102,6 +104,8 @@ fn outputs_that_go_round_the_cache_are_right_at_any_alignment() {
         FusedCase::chain(F32, [8200, 1028]),
         FusedCase::chain(F32, [8200, 1027]),
         FusedCase::softmax(F32, [8200, 1024]),
+        FusedCase::copy(BF16, [16_301, 1031], false),
+        FusedCase::copy(F16, [16_400, 1024], false),
         FusedCase::norm(F32, [8200, 1028], true, false),
         FusedCase::rope(F32, [1, 2050, 32, 64], true),
     ]);

@@ -66,6 +66,18 @@ impl Simd for Avx2 {
         fn or_nan(value: __m256, a: __m256, b: __m256) -> __m256 {
             _mm256_or_ps(value, _mm256_cmp_ps::<_CMP_UNORD_Q>(a, b))
         }
+
+        fn round_to_bf16(vector: __m256, values: &mut [bf16]) {
+            let bits = _mm256_castps_si256(vector);
+            let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+            let raised = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
+            let is_nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(vector, vector));
+            let nan = _mm256_set1_epi32(i32::from(bf16::NAN.to_bits()));
+            let rounded = _mm256_blendv_epi8(_mm256_srli_epi32::<16>(raised), nan, is_nan);
+            let high = _mm256_extracti128_si256::<1>(rounded);
+            let halves = _mm_packus_epi32(_mm256_castsi256_si128(rounded), high);
+            _mm_storeu_si128(values[..8].as_mut_ptr().cast(), halves);
+        }
     }
 
     intrinsics! {

@@ -129,6 +129,15 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         }
     }
 
+    /// Rounds into the first `LANES` values, to nearest and ties to even.
+    #[cfg(feature = "fusion")]
+    #[inline(always)]
+    fn round_to_bf16(self, vector: Self::Vector, values: &mut [bf16]) {
+        for (value, &lane) in values.iter_mut().zip(lanes(&vector)) {
+            *value = crate::element::round_to_bf16(lane);
+        }
+    }
+
     #[inline(always)]
     fn widen_lanes<T: Element>(self, values: &[T]) -> Self::Vector {
         let mut vector = Self::Vector::zeroed();

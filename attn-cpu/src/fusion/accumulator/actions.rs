@@ -67,6 +67,9 @@ pub(super) const ROWS: usize = size_of::<u32>();
 const ALTERNATE: usize = 2 * ROWS;
 pub(super) const NUMBER: usize = usize::MAX;
 
+/// The step of a 16-bit output.
+const HALVES: usize = size_of::<u16>();
+
 pub(super) trait Action {
     /// How far on the next operation is, or 0 at the end.
     const OPERATIONS: usize;
@@ -149,6 +152,22 @@ actions! { 1, |x, here|
         x.stream::<16>(here.place(ROWS), here.len::<S, N>());
         x
     },
+    StoreF16 => {
+        x.store_halves::<false, false>(here.place(HALVES).cast(), here.len::<S, N>());
+        x
+    },
+    StoreBf16 => {
+        x.store_halves::<true, false>(here.place(HALVES).cast(), here.len::<S, N>());
+        x
+    },
+    StreamF16 => {
+        x.store_halves::<false, true>(here.place(HALVES).cast(), here.len::<S, N>());
+        x
+    },
+    StreamBf16 => {
+        x.store_halves::<true, true>(here.place(HALVES).cast(), here.len::<S, N>());
+        x
+    },
     FoldSum => {
         let so_far = Strip::<S, 1>::load(x.simd, here.place(0), S::LANES);
         (so_far + sum(padded(x, here.len, 0.0))).store(here.place(0), S::LANES);
@@ -220,6 +239,10 @@ pub(super) fn handlers<S: Threaded>(code: Code, operand: &Operand) -> [Handler; 
         Code::Store => of::<S, Store<ROWS>>(),
         Code::Stream => of::<S, Stream>(),
         Code::StreamNarrow => of::<S, StreamNarrow>(),
+        Code::StoreF16 => of::<S, StoreF16>(),
+        Code::StoreBf16 => of::<S, StoreBf16>(),
+        Code::StreamF16 => of::<S, StreamF16>(),
+        Code::StreamBf16 => of::<S, StreamBf16>(),
         Code::StorePairs => of::<S, Pairs>(),
         Code::StreamPairs => of::<S, Pairs<16>>(),
         Code::FoldSum => of::<S, FoldSum>(),

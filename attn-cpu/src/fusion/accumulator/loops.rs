@@ -38,7 +38,7 @@ macro_rules! action {
 }
 
 /// The loop, if the operations are this chain. Each name is a code and its action, with the sort of
-/// operand if the action has variants. `..` is a write, through the cache or round it.
+/// operand if the action has variants. `..` is each write but that of pairs.
 macro_rules! compiled {
     ($operations:ident, $($name:ident $(<$sort:ident>)?)+) => {{
         const CHAIN: &[(Code, Option<usize>)] = &[$((Code::$name, [$(Some($sort),)? None][0])),+];
@@ -49,11 +49,19 @@ macro_rules! compiled {
         compiled!($operations, $($a $(<$x>)?)+ Store<ROWS> $($b $(<$y>)?)*)
             .or(compiled!($operations, $($a $(<$x>)?)+ Stream $($b $(<$y>)?)*))
             .or(compiled!($operations, $($a $(<$x>)?)+ StreamNarrow $($b $(<$y>)?)*))
+            .or(compiled!($operations, $($a $(<$x>)?)+ StoreF16 $($b $(<$y>)?)*))
+            .or(compiled!($operations, $($a $(<$x>)?)+ StoreBf16 $($b $(<$y>)?)*))
+            .or(compiled!($operations, $($a $(<$x>)?)+ StreamF16 $($b $(<$y>)?)*))
+            .or(compiled!($operations, $($a $(<$x>)?)+ StreamBf16 $($b $(<$y>)?)*))
     };
 }
 
 /// The loop for these operations, which lack their end. It gives the same bits as they would.
 pub(super) fn find<S: Threaded>(list: &[Operation]) -> Option<Walk<S>> {
+    // In plain Rust they would cost more to build than they save.
+    if !S::HAS_FMA {
+        return None;
+    }
     let loops = [
         // A norm's statistics.
         compiled!(list, Load<ROWS> FoldSum),

@@ -50,6 +50,11 @@ pub(super) enum Code {
     Stream,
     /// The same, on multiples of 16 bytes.
     StreamNarrow,
+    /// These four round to 16 bits. They stream to rows that start on multiples of 16 bytes.
+    StoreF16,
+    StoreBf16,
+    StreamF16,
+    StreamBf16,
     /// The accumulator has the odd elements, and the next operation's operand the even ones.
     StorePairs,
     /// The same, round the cache and on multiples of 16 bytes.
@@ -77,7 +82,11 @@ impl Operand {
 
     /// The distances are in words.
     pub(super) const fn words(first: *const u32, pitch: usize, step: usize) -> Self {
-        let (first, size) = (first.cast_mut().cast(), size_of::<u32>());
+        Self::elements(first.cast_mut().cast(), size_of::<u32>(), pitch, step)
+    }
+
+    /// The distances are in elements of this many bytes.
+    pub(super) const fn elements(first: *mut u8, size: usize, pitch: usize, step: usize) -> Self {
         Self { first, pitch: pitch.wrapping_mul(size), step: step * size, is_number: false }
     }
 
@@ -202,10 +211,11 @@ impl<S: Threaded> Operations<S> {
         let is_one_row = rows > 1 && self.list[..self.len].iter().all(is_flat);
         let [rows, columns] = if is_one_row { [1, rows * columns] } else { [rows, columns] };
         let [long, short] = [0, 1].map(|length| columns - columns % (LENGTHS[length] * S::LANES));
-        let walks = [self.walk, S::walk::<{ LENGTHS[1] }>(), S::walk::<1>()];
-        for (walk, [start, end]) in
-            walks.into_iter().zip([[0, long], [long, short], [short, columns]])
-        {
+        for (walk, start, end) in [
+            (self.walk, 0, long),
+            (S::walk::<{ LENGTHS[1] }>(), long, short),
+            (S::walk::<1>(), short, columns),
+        ] {
             if start < end {
                 let span = Span { rows, start, end, columns, ahead: &self.ahead };
                 // SAFETY: the caller's promise. Only single vectors meet the end of a row, and a

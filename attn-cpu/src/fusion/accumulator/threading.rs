@@ -10,8 +10,8 @@ use crate::simd::{self, Simd};
 /// One of an instruction set's functions, whose true type only that set knows.
 pub(super) type Handler = *const ();
 
-/// Takes a span through the operations. It asks what [`run`](super::Operations::run) does, and unless
-/// its strips are single vectors, that the span's columns are whole strips.
+/// Takes a span through the operations. It asks what [`run`](super::Operations::run) does, and
+/// unless its strips are single vectors, that the span's columns are whole strips.
 pub(super) type Walk<S> = unsafe fn(S, *const Operation, Span<'_>);
 
 /// An instruction set that has the accumulator's functions.
@@ -37,7 +37,7 @@ macro_rules! each_strip {
             let mut column = $span.start;
             while column < $span.end {
                 let point = row * $span.columns + column;
-                // The first is mostly the only one, and apart from the others it stays in registers.
+                // The first is mostly the only one. Set apart, it stays in registers.
                 if let Some(ahead) = first {
                     ahead.prefetch::<S, N>($simd, point);
                     for ahead in others {

@@ -2,6 +2,7 @@
 
 use std::slice;
 
+use attn_api::DType;
 use attn_api::backend::fusion::{Level, Reduction, Step};
 use bytemuck::cast_slice;
 
@@ -94,7 +95,7 @@ impl<S: Threaded> Machine<'_, S> {
         }
     }
 
-    /// Begins a chain with the one that the last tile put off, or runs that now if the tiles differ.
+    /// Begins a chain with the one that the last tile put off, or runs that now if they differ.
     ///
     /// # Safety
     ///
@@ -176,23 +177,30 @@ impl<S: Threaded> Machine<'_, S> {
         matches!(self.job.program().steps()[step], Step::Reduce(Reduction::Max, _))
     }
 
-    /// The tile's place in an output, if each row is a run of words with `step` for each point,
+    /// The tile's place in an output, if each row is a run of elements with `step` for each point,
     /// and how to write it.
     #[inline(always)]
     fn in_output(&self, write: usize, step: usize) -> Option<(Operand, Code)> {
         let (route, Tile { rows, columns, .. }) = (&self.writes[write], self.tile);
         let ((start, len), strides) = (route.run_from(self.tile, 0), route.strides);
         let to = route.written(start);
-        (len == columns && strides[1] == step && to.dtype.size() == 4).then_some(())?;
+        let size = to.dtype.size();
+        (len == columns && strides[1] == step && (size == 4 || step == 1)).then_some(())?;
         let pitch = if rows == 1 { step * columns } else { strides[0] };
         let run = if pitch == step * columns { rows * pitch } else { step * columns };
-        let streams = self.streams && is_worth_streaming(to.address, 4 * run);
-        let code = match (to.address.addr() | if rows == 1 { 0 } else { 4 * pitch }) % 32 {
-            0 if streams => Code::Stream,
-            16 if streams => Code::StreamNarrow,
-            _ => Code::Store,
+        let starts = to.address.addr() | if rows == 1 { 0 } else { size * pitch };
+        let streams = self.streams && is_worth_streaming(to.address, size * run);
+        let code = match (to.dtype, streams && starts.is_multiple_of(16)) {
+            (DType::F16, false) => Code::StoreF16,
+            (DType::F16, true) => Code::StreamF16,
+            (DType::BF16, false) => Code::StoreBf16,
+            (DType::BF16, true) => Code::StreamBf16,
+            _ if size != 4 => return None,
+            (_, false) => Code::Store,
+            (_, true) if starts.is_multiple_of(32) => Code::Stream,
+            (_, true) => Code::StreamNarrow,
         };
-        Some((Operand::words(to.address.cast(), pitch, step), code))
+        Some((Operand::elements(to.address, size, pitch, step), code))
     }
 
     /// # Safety
