@@ -1,5 +1,7 @@
 //! Tensors of more than 2^31 elements, every one of which is computed and compared.
 
+use std::borrow::Cow;
+
 use attn_kit::DType::{self, BF16, F8E4M3, F32};
 use attn_kit::{
     Attention, Error, Gradients, Layout, Memory, PageTables, Result, Tensor, Tensors, View,
@@ -22,11 +24,14 @@ const SMALL: [usize; 2] = [1, 2];
 on_each_backend!(small: |name| {
     check(name, SMALL, BF16, forward)?;
     check(name, SMALL, F8E4M3, read)?;
-    check(name, SMALL, BF16, backward)
+    check(name, SMALL, BF16, backward)?;
+    gradient_of_queries(name, 3)
 });
 on_each_backend!(#[ignore = "5 GB"] bytes: |name| check(name, HUGE, F8E4M3, read));
 on_each_backend!(#[ignore = "9 GB"] forward: |name| check(name, HUGE, BF16, forward));
 on_each_backend!(#[ignore = "50 GB"] backward: |name| check(name, HUGE, BF16, backward));
+
+on_each_backend!(#[ignore = "14 GB"] queries: |name| gradient_of_queries(name, HUGE[0] * HUGE[1]));
 
 /// One tensor, which serves as every input.
 struct Data {
@@ -80,15 +85,7 @@ impl Data {
         let layout = Layout::new(BF16, shape)?;
         let mut memory = self.backend.allocate(layout.byte_len())?;
         write(ViewMut::new(&mut *memory, layout)?)?;
-        let copy;
-        let found = match View::new(&*memory, layout)?.host_ptr() {
-            // SAFETY: the memory holds these bytes, and is not written while they are borrowed.
-            Some(start) => unsafe { std::slice::from_raw_parts(start, layout.byte_len()) },
-            None => {
-                copy = memory.read().wait()?;
-                &copy[..layout.byte_len()]
-            }
-        };
+        let found = bytes_of(&*memory, layout)?;
         let (rest, last) = found.split_at(found.len() - 2 * D);
         let wrong = rest.chunks(2 * PERIOD).position(|chunk| !self.period.starts_with(chunk));
         assert_eq!(wrong.map(|chunk| chunk * PERIOD), None, "near this element of {shape:?}");
@@ -97,16 +94,34 @@ impl Data {
     }
 }
 
+/// Host memory is not copied, since there may be no room.
+fn bytes_of(memory: &dyn Memory, layout: Layout) -> Result<Cow<'_, [u8]>> {
+    let len = layout.byte_len();
+    if let Some(start) = View::new(memory, layout)?.host_ptr() {
+        // SAFETY: the memory holds these bytes, and is not written while they are borrowed.
+        return Ok(unsafe { std::slice::from_raw_parts(start, len) }.into());
+    }
+    let mut copy = memory.read().wait()?;
+    copy.truncate(len);
+    Ok(copy.into())
+}
+
+/// wgpu's buffers have a limit of their own, past which a test is reported as skipped.
+fn is_too_large(name: &str, error: &Error) -> bool {
+    let is_skipped =
+        name == "wgpu" && matches!(error, Error::LimitExceeded { value, .. } if *value > 1 << 31);
+    if is_skipped {
+        say(format_args!("SKIPPED wgpu: {error}"));
+    }
+    is_skipped
+}
+
 fn check(name: &str, heads: [usize; 2], dtype: DType, test: fn(&Data) -> Result<()>) -> Outcome {
     let Some(backend) = open(name) else { return Ok(()) };
     match Data::new(backend, heads, dtype).and_then(|data| test(&data)) {
-        // Its buffers have a limit of their own.
-        Err(refusal @ Error::LimitExceeded { .. }) if name == "wgpu" && heads == HUGE => {
-            say(format_args!("SKIPPED wgpu, which refuses {dtype}: {refusal}"));
-        }
-        result => result?,
+        Err(refusal) if is_too_large(name, &refusal) => Ok(()),
+        result => Ok(result?),
     }
-    Ok(())
 }
 
 /// A row that sees only its own key gives that key's value.
@@ -166,4 +181,32 @@ fn backward(data: &Data) -> Result<()> {
         let results = [dq.view_mut(), dk.view_mut(), dv.reborrow()];
         diagonal().backward(backend, Gradients::new([x; 3], out.view(), lse.view(), x, results))
     })
+}
+
+/// Only `dq` is large, for machines that cannot hold the whole backward pass. With one key for each
+/// row and a gradient of 1 at the LSE alone, each head's `dq` is the keys.
+fn gradient_of_queries(name: &str, heads: usize) -> Outcome {
+    let Some(backend) = open(name) else { return Ok(()) };
+    let keys = Data::new(backend.clone(), [1, 1], BF16)?;
+    let (k, shape) = (keys.view(&keys.shape)?, [1, heads, POSITIONS, D]);
+    let zeros = backend.allocate(2 * D)?;
+    let one = backend.upload(&1.0_f32.to_ne_bytes())?;
+    let zero = View::new(&*zeros, Layout::strided(BF16, &shape, &[0, 0, 0, 1], 0)?)?;
+    let by_row = Layout::strided(F32, &shape[..3], &[0; 3], 0)?;
+    let (lse, d_lse) = (View::new(&*zeros, by_row)?, View::new(&*one, by_row)?);
+
+    let layout = Layout::new(BF16, &shape)?;
+    let mut dq = match backend.allocate(layout.byte_len()) {
+        Err(refusal) if is_too_large(name, &refusal) => return Ok(()),
+        allocated => allocated?,
+    };
+    let (mut dk, mut dv) = (keys.zeros(BF16, &keys.shape)?, keys.zeros(BF16, &keys.shape)?);
+    let results = [ViewMut::new(&mut *dq, layout)?, dk.view_mut(), dv.view_mut()];
+    let gradients = Gradients::new([zero, k, k], zero, lse, zero, results).d_lse(d_lse);
+    diagonal().scale(1.0).backward(&backend, gradients)?;
+
+    let wanted = &keys.memory.read().wait()?[..k.layout().byte_len()];
+    let found = bytes_of(&*dq, layout)?;
+    assert_eq!(found.chunks(wanted.len()).position(|head| head != wanted), None, "in this head");
+    Ok(())
 }
