@@ -16,6 +16,8 @@ use crate::{Backend, Outcome, on_each_backend, open, say};
 const QUICK: usize = 1500;
 const LONG: usize = 100_000;
 const WARM_UP: usize = 600;
+/// The calls from one wait for the device to the next.
+const READ_EVERY: usize = 9;
 /// A leak of one byte a call passes it in a long run, and one of an allocation in a quick run.
 const HEAP_SLACK: usize = 16 << 10;
 const RESIDENT_SLACK: usize = 32 << 20;
@@ -35,28 +37,50 @@ fn resident_bytes() -> usize {
     size.map_or(0, |size| size.trim().parse::<usize>().unwrap() << 10)
 }
 
-/// `call` gets its turn, and the numbers of queries and keys.
+/// `call` gets its turn, and the numbers of queries and keys. `stall` keeps the device busy.
 fn assert_steady(
     name: &str,
     calls: usize,
+    stall: impl FnOnce() -> Outcome,
     mut call: impl FnMut(usize, [usize; 2]) -> Outcome,
 ) -> Outcome {
-    let mut phase = |seed, calls| -> Outcome<[usize; 2]> {
+    let mut phase = |seed, turns: &mut dyn Iterator<Item = usize>| -> Outcome<[usize; 2]> {
         // It ends as every phase does, so that the last few plans are the same.
-        for (seed, calls) in [(seed, calls), (0, 64)] {
+        for (seed, turns) in [(seed, turns), (0, &mut (0..=7 * READ_EVERY))] {
             let mut rng = SmallRng::seed_from_u64(seed);
-            for turn in 0..calls {
+            for turn in turns {
                 let rows = rng.random_range(1..=[1, 8, ROWS][turn % 3]);
                 call(turn, [rows, rng.random_range(rows..=KEYS)])?;
             }
         }
         Ok([heap_bytes(), resident_bytes()])
     };
-    let (before, after) = (phase(1, WARM_UP.max(calls / 20))?, phase(2, calls)?);
+    let warm = phase(1, &mut (0..WARM_UP.max(calls / 20)))?;
+    // wgpu's pools grow to the most work that was ever in flight, which depends on the timing. So
+    // more is queued here than ever will be later.
+    stall()?;
+    let before = phase(2, &mut (0..8 * READ_EVERY).filter(|turn| turn % READ_EVERY != 0))?;
+    let mut later = [[0; 2]; 4];
+    for (seed, sizes) in (3..).zip(&mut later) {
+        *sizes = phase(seed, &mut (0..calls / 4))?;
+    }
     say(format_args!(
-        "{name}: heap and resident bytes {before:?}, and {calls} calls later {after:?}"
+        "{name}: heap and resident bytes {warm:?}, after a burst {before:?}, and over {calls} \
+         more calls {later:?}"
     ));
+    let [.., after] = later;
     assert!(after[0] <= before[0] + HEAP_SLACK && after[1] <= before[1] + RESIDENT_SLACK);
+    Ok(())
+}
+
+/// Enqueues far more work than a few calls take to submit. A software GPU is that slow as it is.
+fn stall(backend: &Backend) -> Outcome {
+    if backend.name() != "cpu" && !backend.is_emulated() {
+        let [x, out] = [(); 2].map(|()| Tensor::zeros(backend, DType::F16, &[1, 2, 1 << 17, D]));
+        let (x, mut out) = (x?, out?);
+        Attention::new()
+            .run(backend, Tensors::new(x.view(), x.view(), x.view(), out.view_mut()))?;
+    }
     Ok(())
 }
 
@@ -67,36 +91,41 @@ fn on_backend(name: &str, calls: usize) -> Outcome {
             Tensor::from_f32(&backend, DType::F16, &[0.5; HEADS * KEYS * D], &[1, HEADS, KEYS, D])?;
         let mut cache = KvCache::new(&backend, &CacheConfig::new(1, HEADS, D, DType::F16, 64))?;
         let mut sequence = cache.add();
-        assert_steady(name, calls, |turn, [rows, keys]| {
-            let (q, kv) = (x.view().narrow(2, 0, rows)?, x.view().narrow(2, 0, keys)?);
-            let mut out = Tensor::zeros(&backend, DType::F16, &[1, HEADS, rows, D])?;
-            let options = Attention::new().scale(1.0 / keys as f32).window(keys as i64 / 2, 0);
-            match turn % 8 {
-                0 | 1 => {
-                    let older = sequence;
-                    sequence = cache.fork(older)?;
-                    if cache.len(sequence)? + rows > KEYS {
-                        cache.truncate(sequence, keys - rows)?;
+        assert_steady(
+            name,
+            calls,
+            || stall(&backend),
+            |turn, [rows, keys]| {
+                let (q, kv) = (x.view().narrow(2, 0, rows)?, x.view().narrow(2, 0, keys)?);
+                let mut out = Tensor::zeros(&backend, DType::F16, &[1, HEADS, rows, D])?;
+                let options = Attention::new().scale(1.0 / keys as f32).window(keys as i64 / 2, 0);
+                match turn % 8 {
+                    0 | 1 => {
+                        let older = sequence;
+                        sequence = cache.fork(older)?;
+                        if cache.len(sequence)? + rows > KEYS {
+                            cache.truncate(sequence, keys - rows)?;
+                        }
+                        let mut step = cache.step(&[(sequence, rows)])?;
+                        step.append(0, q, Some(q), None)?;
+                        step.attend(0, &options, q, out.view_mut(), None)?;
+                        step.commit()?;
+                        cache.free(older)?;
                     }
-                    let mut step = cache.step(&[(sequence, rows)])?;
-                    step.append(0, q, Some(q), None)?;
-                    step.attend(0, &options, q, out.view_mut(), None)?;
-                    step.commit()?;
-                    cache.free(older)?;
+                    2 => train(&backend, &options, [q, kv], &mut out)?,
+                    3 => {
+                        let documents = options.mask(Documents::from_lengths(&[rows, keys - rows]));
+                        let capped = documents.softcap(rows as f32).kv_lens(&[keys]);
+                        capped.run(&backend, Tensors::new(q, kv, kv, out.view_mut()))?;
+                    }
+                    _ => options.run(&backend, Tensors::new(q, kv, kv, out.view_mut()))?,
                 }
-                2 => train(&backend, &options, [q, kv], &mut out)?,
-                3 => {
-                    let documents = options.mask(Documents::from_lengths(&[rows, keys - rows]));
-                    let capped = documents.softcap(rows as f32).kv_lens(&[keys]);
-                    capped.run(&backend, Tensors::new(q, kv, kv, out.view_mut()))?;
+                if turn % READ_EVERY == 0 {
+                    assert!(out.to_f32().wait()?.iter().all(|value| (value - 0.5).abs() < 1e-3));
                 }
-                _ => options.run(&backend, Tensors::new(q, kv, kv, out.view_mut()))?,
-            }
-            if turn % 9 == 0 {
-                assert!(out.to_f32().wait()?.iter().all(|value| (value - 0.5).abs() < 1e-3));
-            }
-            Ok(())
-        })
+                Ok(())
+            },
+        )
     })
 }
 
@@ -126,17 +155,22 @@ mod candle {
         alone(|| {
             let x = candle_core::Tensor::full(0.5_f32, (1, HEADS, KEYS, D), &Device::Cpu)?;
             let x = x.contiguous()?;
-            assert_steady("candle", calls, |turn, [rows, keys]| {
-                let (q, kv) = (x.narrow(2, 0, rows)?, x.narrow(2, 0, keys)?);
-                let options = Attention::new().window(keys as i64 / 2, 0);
-                if turn % 8 != 0 {
-                    assert_eq!(options.forward(&q, &kv, &kv)?.dims(), q.dims());
-                    return Ok(());
-                }
-                let q = Var::from_tensor(&q)?;
-                assert!(options.forward(&q, &kv, &kv)?.backward()?.get(&q).is_some());
-                Ok(())
-            })
+            assert_steady(
+                "candle",
+                calls,
+                || Ok(()),
+                |turn, [rows, keys]| {
+                    let (q, kv) = (x.narrow(2, 0, rows)?, x.narrow(2, 0, keys)?);
+                    let options = Attention::new().window(keys as i64 / 2, 0);
+                    if turn % 8 != 0 {
+                        assert_eq!(options.forward(&q, &kv, &kv)?.dims(), q.dims());
+                        return Ok(());
+                    }
+                    let q = Var::from_tensor(&q)?;
+                    assert!(options.forward(&q, &kv, &kv)?.backward()?.get(&q).is_some());
+                    Ok(())
+                },
+            )
         })
     }
 
