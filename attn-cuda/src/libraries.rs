@@ -33,8 +33,11 @@ pub(crate) fn require_nvrtc() -> Result<()> {
 
 pub(crate) fn require_cublaslt() -> Result<()> {
     static CUBLASLT: OnceLock<Option<Library>> = OnceLock::new();
-    let library = CUBLASLT.get_or_init(|| open(&["cublasLt"]));
-    if library.as_ref().is_some_and(|library| exports(library, "cublasLtMatmulAlgoGetHeuristic")) {
+    check_cublaslt(CUBLASLT.get_or_init(|| open(&["cublasLt"])).as_ref())
+}
+
+fn check_cublaslt(library: Option<&Library>) -> Result<()> {
+    if library.is_some_and(|library| exports(library, "cublasLtMatmulAlgoGetHeuristic")) {
         return Ok(());
     }
     Err(unavailable(format!(
@@ -78,4 +81,16 @@ fn file_names(name: &str) -> [String; 7] {
         format!("{DLL_SUFFIX}.1"),
     ]
     .map(|ending| format!("{DLL_PREFIX}{name}{ending}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use attn_api::Error;
+
+    #[test]
+    fn a_missing_cublaslt_is_unavailable_with_advice() {
+        let error = super::check_cublaslt(super::open(&["cublasLtAbsent"]).as_ref()).unwrap_err();
+        assert!(matches!(error, Error::Unavailable { .. }), "{error}");
+        assert!(error.to_string().contains("pip install nvidia-cublas"), "{error}");
+    }
 }
