@@ -1,45 +1,65 @@
-"""Times all-MiniLM-L6-v2's architecture in PyTorch on a GPU. See docs/performance-fusion.md."""
+"""Times all-MiniLM-L6-v2's architecture in PyTorch on a GPU. See docs/performance-fusion.md.
+
+The model is written out here. Under `torch.compile`, the one in `transformers` builds an attention
+mask even where it is given none, and with a mask PyTorch cannot take its fastest attention kernel.
+"""
 
 import argparse
 import statistics
 from collections.abc import Callable
 
 import torch
-from transformers import BertConfig, BertModel
+from gpu import burst
+from torch import Tensor, nn
+from torch.nn import functional
 
-CONFIG = BertConfig(
-    vocab_size=30_522,
-    hidden_size=384,
-    num_hidden_layers=6,
-    num_attention_heads=12,
-    intermediate_size=1536,
-)
-COPY_BYTES = 128 << 20
+VOCABULARY, LENGTH, WIDTH, HEADS, INNER, LAYERS = 30_522, 512, 384, 12, 1536, 6
+EPSILON = 1e-12
 WARM_UP_CALLS = 3
 TIMED_CALLS = 20
 
 
-def median_ms(run: Callable[[], object]) -> float:
-    """Between device events and with L2 flushed, as attn-kit's backends time themselves."""
-    flush = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-    calls = WARM_UP_CALLS + TIMED_CALLS
-    spans = [[torch.Event(enable_timing=True) for _ in range(2)] for _ in range(calls)]
-    for start, end in spans:
-        flush.zero_()
-        start.record()
-        run()
-        end.record()
-    torch.cuda.synchronize()
-    times: list[float] = [start.elapsed_time(end) for start, end in spans[WARM_UP_CALLS:]]
-    return statistics.median(times)
+class Embeddings(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words, self.types = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(2, WIDTH)
+        self.positions = nn.Parameter(torch.randn(LENGTH, WIDTH))
+        self.norm = nn.LayerNorm(WIDTH, EPSILON)
+
+    def forward(self, tokens: tuple[Tensor, Tensor]) -> Tensor:
+        ids, types = tokens
+        out: Tensor = self.norm(self.words(ids) + self.types(types) + self.positions)
+        return out
 
 
-def graphed(run: Callable[[], object]) -> Callable[[], None]:
+class Layer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.query, self.key, self.value, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        self.up, self.down = nn.Linear(WIDTH, INNER), nn.Linear(INNER, WIDTH)
+        self.first_norm, self.second_norm = (nn.LayerNorm(WIDTH, EPSILON) for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = (
+            project(x).unflatten(-1, (HEADS, -1)).transpose(1, 2)
+            for project in (self.query, self.key, self.value)
+        )
+        attended = functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        x = self.first_norm(x + self.out(attended))
+        out: Tensor = self.second_norm(x + self.down(functional.gelu(self.up(x))))
+        return out
+
+
+def graphed(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """The same kernels as a CUDA graph, which takes the host's speed out of the figure."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        run()
-    replay: Callable[[], None] = graph.replay
+        out = run()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return out
+
     return replay
 
 
@@ -50,28 +70,30 @@ def main() -> None:
     parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile")
     arguments = parser.parse_args()
 
-    source = torch.randn(COPY_BYTES // 4, device="cuda")
-    target = torch.empty_like(source)
-    rate = 2 * COPY_BYTES / median_ms(lambda: target.copy_(source)) / 1e6
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    print(f"copy: {rate:.0f} GB/s", flush=True)
-
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", flush=True)
     with torch.device("cuda"):
-        model = BertModel(CONFIG, add_pooling_layer=False).bfloat16().eval()
-    ids = torch.randint(CONFIG.vocab_size, (arguments.batch, 512), device="cuda")
-    types = torch.zeros_like(ids)
+        model = nn.Sequential(Embeddings(), *(Layer() for _ in range(LAYERS))).bfloat16().eval()
+        ids = torch.randint(VOCABULARY, (arguments.batch, LENGTH))
+        flush = torch.empty(64 << 20, dtype=torch.int32)
+    tokens = (ids, torch.zeros_like(ids))
 
-    def report(name: str, encoder: Callable[..., object]) -> None:
-        def run() -> object:
-            # With no mask, PyTorch is free to take its fastest attention kernel.
-            return encoder(input_ids=ids, token_type_ids=types)
+    def run() -> Tensor:
+        out: Tensor = model(tokens)
+        return out
 
+    def median_ms(run: Callable[[], Tensor]) -> float:
+        return statistics.median(burst(run, WARM_UP_CALLS + TIMED_CALLS, flush)[WARM_UP_CALLS:])
+
+    def report(name: str) -> None:
         print(f"{name}: {median_ms(run):.3f} ms", flush=True)
         print(f"{name}, as a CUDA graph: {median_ms(graphed(run)):.3f} ms", flush=True)
 
-    report("eager", model)
+    report("eager")
     if not arguments.eager_only:
-        report("torch.compile", torch.compile(model))
+        # The layers share one compilation. Each ends in a norm, so little could fuse across them.
+        for part in model:
+            part.compile()
+        report("torch.compile")
 
 
 if __name__ == "__main__":
