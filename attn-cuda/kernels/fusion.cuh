@@ -1,4 +1,4 @@
-// What the statements of `attn_api::fusion::gpu` need. They are printed in the part of WGSL that
+// What the statements of `attn_api::backend::fusion::gpu` need. They are printed in the part of WGSL that
 // these definitions make C++.
 
 // Every kernel names the whole header, and a step may go unused.
@@ -75,6 +75,24 @@ template <int WORDS> DEVICE array<u32, WORDS> fetch(const void* chunk) {
     }
 }
 
+// The last aligned chunk of a window may end past its allocation. Only so many half words are `there`.
+DEVICE array<u32, 4> fringe(const void* chunk, u32 there) {
+    if (there >= 8) return fetch<4>(chunk);
+    array<u32, 4> words{};
+    UNROLL for (u32 e = 0; e < 7; e++) {
+        if (e < there) words[e / 2] |= read(static_cast<const f16*>(chunk) + e) << 16 * (e % 2);
+    }
+    return words;
+}
+
+DEVICE array<u32, 4> realigned(array<u32, 4> low, array<u32, 4> high, u32 halves) {
+    u32 words[] = {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
+    UNROLL for (int i = 0; i < 6; i++) words[i] = halves & 4 ? words[i + 2] : words[i];
+    UNROLL for (int i = 0; i < 5; i++) words[i] = halves & 2 ? words[i + 1] : words[i];
+    UNROLL for (int i = 0; i < 4; i++) low[i] = __funnelshift_r(words[i], words[i + 1], 16 * halves);
+    return low;
+}
+
 template <class T, class Value> DEVICE void write(T* element, Value value) {
     if constexpr (sizeof(T) == 2) {
         element->bits = rounded_pair<T>(value, 0.0f);
@@ -103,6 +121,31 @@ template <class T, class Value, int N> DEVICE void store(T* chunk, const array<V
         }
     }
 }
+
+// `at` wraps where the chunk starts before the window.
+template <class T, class Value, int N>
+DEVICE void mend(T* window, u32 at, const array<Value, N>& values, u32 inside) {
+    T* const chunk = window + (at + N) - N;
+    UNROLL for (int e = 0; e < N; e++) {
+        if (inside >> e & 1) write(chunk + e, values[e]);
+    }
+}
+
+template <int N> DEVICE float largest(const array<f32, N>& values) {
+    float most = values[0];
+    UNROLL for (int e = 1; e < N; e++) {
+#if __CUDA_ARCH__ >= 800
+        asm("max.NaN.f32 %0, %0, %1;" : "+f"(most) : "f"(values[e]));
+#else
+        most = op_max_f32(most, values[e]);
+#endif
+    }
+    return most;
+}
+
+DEVICE float decay(float a) { return fast_exp2(LOG2_E * a); }
+DEVICE float reciprocal(float a) { return fast_reciprocal(a); }
+DEVICE u32 countOneBits(u32 bits) { return __popc(bits); }
 
 constexpr u32 wave = 32;
 

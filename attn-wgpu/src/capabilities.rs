@@ -30,6 +30,9 @@ pub(crate) struct Capabilities {
     pub(crate) description: String,
     pub(crate) kind: DeviceType,
     pub(crate) is_metal: bool,
+    /// Whether `pack2x16float` is known to round to nearest and `exp` to keep a NaN. WGSL promises
+    /// neither.
+    pub(crate) follows_ieee: bool,
     pub(crate) limits: wgpu::Limits,
     /// The widths that the driver may pick from, for each kernel anew.
     pub(crate) subgroup_widths: Option<RangeInclusive<usize>>,
@@ -84,6 +87,7 @@ impl Capabilities {
             description: format!("{name} ({})", details.trim()),
             kind: info.device_type,
             is_metal,
+            follows_ieee: info.backend == wgpu::Backend::Vulkan && info.driver == "NVIDIA",
             limits,
             subgroup_widths: has_subgroups.then_some(widths),
             has_subgroup_barriers: features.contains(Features::SUBGROUP_BARRIER),

@@ -21,11 +21,15 @@ const HEADERS: &str = concat!(
 );
 
 pub(super) fn forms(job: &Job) -> Vec<Form<'_>> {
-    // A block holds too few bytes of 16-bit floats to cover its waits, so those rows are reread.
-    let can_wait = job.input_types().iter().all(|dtype| dtype.size() != 2);
     Form::all(
         job,
-        Blocks { threads: &THREADS, most_held: usize::MAX, can_wait, reduces_ragged: true },
+        Blocks {
+            threads: &THREADS,
+            most_held: usize::MAX,
+            may_keep_raw: true,
+            can_wait: true,
+            mends_whole_chunks: false,
+        },
     )
 }
 
@@ -48,14 +52,15 @@ pub(super) fn source_of(forms: &[Form<'_>]) -> String {
 
 fn kernel(index: usize, form: &Form<'_>) -> String {
     let threads = form.threads().iter().copied().max().unwrap_or(THREADS[0]);
-    let (resident, cells) = match form.reduces() {
+    let (resident, mut cells) = match form.reduces() {
         true => (RESIDENT_THREADS / threads, format!("    __shared__ f32 cells[{threads}];\n")),
         false => (1, String::new()),
     };
+    if let Some(floats) = form.staged_floats() {
+        cells += &format!("    __shared__ f32 staged[{floats}];\n");
+    }
     let (name, words, accesses) = (kernel_name(index), form.words(), form.accesses());
-    let functions =
-        |port: Port| port.functions().map(move |words| port_function(port, words, form.width()));
-    let ports: String = form.ports().flat_map(functions).collect();
+    let ports: String = form.ports().map(|port| port_functions(form, port)).collect();
     let body = form.body(&Cuda::default());
     let body = body.lines().map(|line| match line.strip_suffix(" // unroll") {
         Some(line) => format!("    {}\n", line.replacen("for", "UNROLL for", 1)),
@@ -74,19 +79,49 @@ fn kernel(index: usize, form: &Form<'_>) -> String {
     )
 }
 
-fn port_function(port: Port, words: Option<usize>, width: usize) -> String {
-    let ty = if port.dtype == DType::I32 { "i32" } else { "f32" };
-    let number = port.number;
-    let address = format!("static_cast<{}*>(windows[{number}]) + at", element_type(port.dtype));
-    let (name, value, statement) = match (port.is_written, words) {
-        (false, None) => ("read", String::new(), format!("return read({address})")),
-        (false, Some(words)) => {
-            ("fetch", String::new(), format!("return fetch<{words}>({address})"))
-        }
-        (true, None) => ("write", format!(", {ty} value"), format!("write({address}, value)")),
-        (true, Some(_)) => {
-            ("store", format!(", array<{ty}, {width}> values"), format!("store({address}, values)"))
-        }
+fn port_functions(form: &Form<'_>, port: Port) -> String {
+    let value = if port.dtype == DType::I32 { "i32" } else { "f32" };
+    let (number, values) = (port.number, format!(", array<{value}, {}> values", form.width()));
+    let window = format!("static_cast<{}*>(windows[{number}])", element_type(port.dtype));
+    let mut functions = String::new();
+    let mut define = |name: &str, parameters: &str, call: &str| {
+        functions +=
+            &format!("    let {name}{number} = [&](u32 at{parameters}) {{ return {call}; }};\n");
     };
-    format!("    let {name}{number} = [&](u32 at{value}) {{ {statement}; }};\n")
+    match (port.is_written, port.words) {
+        (false, None) => define("read", "", &format!("read({window} + at)")),
+        (true, None) => {
+            define("write", &format!(", {value} value"), &format!("write({window} + at, value)"));
+            if port.is_coupled {
+                define(
+                    "couple",
+                    ", f32 low, f32 high",
+                    &format!("store({window} + at, array<f32, 2>{{low, high}})"),
+                );
+            }
+        }
+        (false, Some(words)) => {
+            define("fetch", "", &format!("fetch<{words}>({window} + at)"));
+            if port.is_ragged {
+                let (origin, span) = (form.origin_word(number), form.span_word(number));
+                let left = format!("min(call_word({origin}) + call_word({span}) - at, 8u)");
+                define(
+                    "fringe",
+                    "",
+                    &format!("fringe({window} + at, {left} * {})", port.dtype.size() / 2),
+                );
+            }
+        }
+        (true, Some(_)) => {
+            define("store", &values, &format!("store({window} + at, values)"));
+            if port.is_ragged {
+                define(
+                    "mend",
+                    &(values + ", u32 inside"),
+                    &format!("mend({window}, at, values, inside)"),
+                );
+            }
+        }
+    }
+    functions
 }

@@ -72,8 +72,7 @@ impl Bindings {
             let access = if binding.0[0].is_written { "read_write" } else { "read" };
             source += &declare(number, access, &cells.name, &cells.type_name());
             for &port in &binding.0 {
-                source
-                    .extend(port.functions().map(|words| cells.function(port, words, self.width)));
+                source += &cells.functions(port, self.width);
             }
         }
         if self.has_partials {
@@ -95,9 +94,8 @@ impl Binding {
 
     /// Cells are vectors only if all is moved in whole ones, since a buffer may end with any word.
     fn cells(&self, name: String) -> Cells {
-        let words = self.0.iter().flat_map(|port| port.functions());
-        let words = words.map(|words| words.unwrap_or(1)).fold(4, usize::min);
-        let shares_words = |p: &Port| p.is_written && p.moves_elements && p.dtype.size() < 4;
+        let words = self.0.iter().map(|port| port.words.unwrap_or(1)).fold(4, usize::min);
+        let shares_words = |p: &Port| p.is_written && p.words.is_none() && p.dtype.size() < 4;
         Cells { name, words, is_atomic: self.0.iter().any(shares_words) }
     }
 }
@@ -126,7 +124,7 @@ impl Cells {
         }
     }
 
-    fn function(&self, port: Port, words: Option<usize>, width: usize) -> String {
+    fn functions(&self, port: Port, width: usize) -> String {
         let (name, number, dtype, bytes) = (&self.name, port.number, port.dtype, port.dtype.size());
         let value = if dtype == DType::I32 { "i32" } else { "f32" };
         let first = match bytes {
@@ -135,12 +133,18 @@ impl Cells {
         };
         let cell = |nth: usize| format!("{name}[{first} + {nth}u]");
         let shift = format!("({}u * (at % {}u))", 8 * bytes, (4 / bytes).max(1));
-        let (head, body) = match (port.is_written, words) {
+        let mut other = String::new();
+        let (head, body) = match (port.is_written, port.words) {
             (false, None) => (
                 format!("read{number}(at: u32) -> u32"),
                 format!("    return {} >> {shift};\n", cell(0)),
             ),
             (false, Some(words)) => {
+                if port.is_ragged {
+                    other = format!(
+                        "fn fringe{number}(at: u32) -> array<u32, 4> {{ return fetch{number}(at); }}\n"
+                    );
+                }
                 let loads =
                     (0..words / self.words).map(|n| format!("    let cell{n} = {};\n", cell(n)));
                 let word = |word: usize| match self.words {
@@ -152,6 +156,11 @@ impl Cells {
                 (format!("fetch{number}(at: u32) -> array<u32, {words}>"), body.collect())
             }
             (true, None) => {
+                if port.is_coupled {
+                    let body = self.assign(&cell(0), &format!("pair_{dtype}(low, high)"));
+                    other =
+                        format!("fn couple{number}(at: u32, low: f32, high: f32) {{\n{body}}}\n");
+                }
                 let (cell, bits) = (cell(0), format!("to_{dtype}(value)"));
                 let body = match bytes {
                     4 => self.assign(&cell, &bits),
@@ -163,11 +172,20 @@ impl Cells {
                 (format!("write{number}(at: u32, value: {value})"), body)
             }
             (true, Some(words)) => {
-                let bits = |element: usize| format!("to_{dtype}(values[{element}])");
                 let word = |word: usize| match bytes {
-                    4 => bits(word),
-                    _ => format!("{} | ({} << 16u)", bits(2 * word), bits(2 * word + 1)),
+                    4 => format!("to_{dtype}(values[{word}])"),
+                    _ => format!("pair_{dtype}(values[{}], values[{}])", 2 * word, 2 * word + 1),
                 };
+                if port.is_ragged {
+                    let (cell, fresh) = (cell(0), [0, 1, 2, 3].map(word).join(", "));
+                    other = format!(
+                        "fn peek{number}(at: u32) -> array<u32, 4> {{\n    let cell = {cell};\n    \
+                         return array(cell.x, cell.y, cell.z, cell.w);\n}}\n\
+                         fn mend{number}(at: u32, values: array<{value}, {width}>, inside: u32, \
+                         old: array<u32, 4>) {{\n    \
+                         {cell} = mended(old, vec4({fresh}), inside);\n}}\n"
+                    );
+                }
                 let store = |nth: usize| {
                     let words: Vec<_> =
                         (0..self.words).map(|n| word(nth * self.words + n)).collect();
@@ -178,6 +196,6 @@ impl Cells {
                 (head, (0..words / self.words).map(store).collect())
             }
         };
-        format!("fn {head} {{\n{body}}}\n")
+        format!("fn {head} {{\n{body}}}\n{other}")
     }
 }

@@ -12,7 +12,7 @@ use super::Kernel;
 use super::bindings::{self, Bindings};
 use crate::NAME;
 use crate::commands::Command;
-use crate::context::Context;
+use crate::context::{Context, saturate};
 use crate::pipelines::Pipeline;
 
 pub(super) struct Launch {
@@ -30,6 +30,9 @@ pub(super) struct Launch {
     written: Vec<u32>,
     /// Whether an encoder that is not ours may still read `calls`.
     is_recorded: bool,
+    pieces_in_submit: usize,
+    /// What runs in place of a ragged kernel where a buffer ends inside one of its chunks.
+    pub(super) spare: Option<Box<Launch>>,
 }
 
 /// A tensor's buffer, and the byte of its first element.
@@ -45,7 +48,9 @@ impl Launch {
         kernel: &Kernel<'_>,
         pipeline: Pipeline,
         launches: Launches,
+        points_in_submit: u64,
     ) -> Result<Self> {
+        let points = launches.pieces[0].shape.iter().product::<usize>() as u64;
         let (form, limits) = (&kernel.form, &context.capabilities.limits);
         let grids = launches.pieces.iter().map(|piece| match kernel.tiling {
             Some(tiling) => tiling.grid(&piece.shape),
@@ -69,6 +74,8 @@ impl Launch {
             call_words,
             written: Vec::new(),
             is_recorded: false,
+            pieces_in_submit: saturate(points_in_submit / points).max(1),
+            spare: None,
             launches,
         })
     }
@@ -91,6 +98,16 @@ impl Launch {
             return Err(Error::InvalidTensor { tensor: "output", reason: reason.into() });
         }
         Ok([inputs, outputs])
+    }
+
+    fn cuts_a_chunk(&self, tensors: &[Vec<Located>; 2]) -> bool {
+        self.bindings.tensors.iter().any(|binding| {
+            let (buffer, origin) =
+                &tensors[usize::from(binding.0[0].is_written)][binding.0[0].tensor];
+            let is_cut =
+                |piece| (origin + binding.window(piece).end).next_multiple_of(16) > buffer.size();
+            binding.0.iter().any(|port| port.is_ragged) && self.launches.pieces.iter().any(is_cut)
+        })
     }
 
     /// Each piece's windows, and the calls that say where its ports start in them.
@@ -135,12 +152,9 @@ impl Launch {
         let bindings = self.context.device.create_bind_group(&descriptor);
         Command::Dispatch { pipeline, bindings, grid: self.grids[piece] }
     }
-}
 
-impl FusedKernel for Launch {
-    fn run(&mut self, call: FusedCall<'_, '_>) -> Result<()> {
-        let tensors = self.locate(call)?;
-        let (context, (windows, words)) = (self.context.clone(), self.bind(&tensors));
+    fn enqueue(&mut self, tensors: &[Vec<Located>; 2]) -> Result<()> {
+        let (context, (windows, words)) = (self.context.clone(), self.bind(tensors));
         if words != self.written {
             if self.is_recorded {
                 (self.calls, self.is_recorded) = (calls_buffer(&context, words.len())?, false);
@@ -155,11 +169,23 @@ impl FusedKernel for Launch {
         let commands = context.checked(|| {
             let mut commands = Vec::new();
             for (piece, windows) in windows.into_iter().enumerate() {
-                commands.extend((piece > 0).then_some(Command::Yield));
+                let is_full = piece > 0 && piece % self.pieces_in_submit == 0;
+                commands.extend(is_full.then_some(Command::Yield));
                 commands.push(self.dispatch(piece, windows));
             }
             commands
         })?;
         context.enqueue(commands)
+    }
+}
+
+impl FusedKernel for Launch {
+    fn run(&mut self, call: FusedCall<'_, '_>) -> Result<()> {
+        let tensors = self.locate(call)?;
+        let needs_spare = self.cuts_a_chunk(&tensors);
+        match &mut self.spare {
+            Some(spare) if needs_spare => spare.enqueue(&tensors),
+            _ => self.enqueue(&tensors),
+        }
     }
 }

@@ -7,7 +7,7 @@ mod tiling;
 
 use attn_api::backend::fusion::gpu::{Blocks, Form, Launches, Room};
 use attn_api::backend::fusion::{FusionBackend, Job, Kind, MAX_TENSORS, PreparedJob};
-use attn_api::{Error, Result};
+use attn_api::{DType, Error, Result};
 
 use crate::capabilities::Capabilities;
 use crate::context::saturate;
@@ -26,7 +26,7 @@ pub(crate) struct Kernel<'a> {
 }
 
 impl<'a> Kernel<'a> {
-    /// The shaders that between them take the job at every size. A product's fastest come first.
+    /// The shaders that between them take the job at every size, fastest first.
     pub(crate) fn all(device: &Capabilities, job: &'a Job) -> Vec<Self> {
         let limits = &device.limits;
         let most =
@@ -36,13 +36,20 @@ impl<'a> Kernel<'a> {
             if device.is_software() { (&[64][..], 2) } else { (&[256, 512, 1024][..], usize::MAX) };
         let mut threads: Vec<_> = sizes.iter().map(|&n| n.min(1 << most.ilog2())).collect();
         threads.dedup();
-        // On an H100, a ragged softmax ran at a quarter of the speed of one that takes single points.
-        let forms = Form::all(
-            job,
-            Blocks { threads: &threads, most_held, can_wait: false, reduces_ragged: false },
-        )
-        .into_iter();
-        forms.flat_map(|form| Self::of(device, job, &form, false)).collect()
+        // NVIDIA's compiler makes a GroupNorm of f16 a third slower if its row stays raw.
+        let may_keep_raw = job.column_axes() == 1 || !job.input_types().contains(&DType::F16);
+        let blocks = Blocks {
+            threads: &threads,
+            most_held,
+            may_keep_raw,
+            can_wait: false,
+            mends_whole_chunks: true,
+        };
+        let forms = Form::all(job, blocks);
+        let mut all: Vec<_> =
+            forms.iter().flat_map(|form| Self::of(device, job, form, false)).collect();
+        all.sort_by_key(|kernel| kernel.tiling.is_some_and(Tiling::is_last_resort));
+        all
     }
 
     /// If its accesses `are_apart`, each has a binding of its own.
@@ -55,21 +62,44 @@ impl<'a> Kernel<'a> {
             return form.threads().iter().map(|&threads| kernel(threads, None)).collect();
         }
         let factors = form.ports().last().expect("a product has factors").dtype;
-        let tilings = Tiling::all(device, factors, form.width() > 1).into_iter();
-        tilings.map(|tiling| kernel(tiling.threads, Some(tiling))).collect()
+        let tilings = Tiling::all(device, factors, form.width()).into_iter();
+        tilings.map(|tiling| kernel(tiling.threads(), Some(tiling))).collect()
     }
 
-    /// The one of a form's kernels that suits these launches.
-    fn best<'k>(kernels: &'k [Self], device: &Capabilities, launches: &Launches) -> &'k Self {
-        let suits = |kernel: &&Self| match kernel.tiling {
-            Some(tiling) => tiling.fills(device, &launches.pieces[0].shape),
-            None => kernel.threads == launches.threads,
-        };
-        kernels.iter().find(suits).unwrap_or(&kernels[kernels.len() - 1])
+    fn suits(&self, device: &Capabilities, job: &Job) -> bool {
+        self.form.fits() && self.tiling.is_none_or(|tiling| tiling.suits(device, job))
+    }
+
+    fn is_ragged(&self) -> bool {
+        self.form.ports().any(|port| port.is_ragged)
     }
 }
 
 impl WgpuBackend {
+    fn points_in_submit(&self, job: &Job) -> u64 {
+        let steps = job.program().steps().len();
+        self.submit_flops / job.factors().map_or(steps, |[left, _]| 2 * left.depth().0) as u64
+    }
+
+    /// Runs the job on the first of one form's kernels that suits it.
+    fn launch(&self, job: &Job, kernels: &[Kernel<'_>]) -> Result<Launch> {
+        let (context, device) = (&self.context, &self.context.capabilities);
+        let first = kernels.iter().find(|kernel| kernel.suits(device, job)).unwrap_or(&kernels[0]);
+        let launches = self.launches(job, first)?;
+        let is_sized =
+            |kernel: &&Kernel<'_>| kernel.tiling.is_none() && kernel.threads == launches.threads;
+        let kernel = kernels.iter().find(is_sized).unwrap_or(first);
+        let pipeline = context.fused_pipeline(kernel, &kernel.template(device))?;
+        let mut launch =
+            Launch::new(context, kernel, pipeline, launches, self.points_in_submit(job))?;
+        if kernel.is_ragged() {
+            // The last takes single elements.
+            let all = Kernel::all(device, job);
+            launch.spare = Some(self.launch(job, &all[all.len() - 1..])?.into());
+        }
+        Ok(launch)
+    }
+
     /// The kernel's launches, with every window inside a binding and every grid inside the limits.
     fn launches(&self, job: &Job, kernel: &Kernel<'_>) -> Result<Launches> {
         let device = &self.context.capabilities;
@@ -79,9 +109,7 @@ impl WgpuBackend {
             let what = "the number of bindings of a fused job";
             return Err(Error::LimitExceeded { what, value: count, limit: allowed });
         }
-        let work =
-            job.factors().map_or(job.program().steps().len(), |[left, _]| 2 * left.depth().0);
-        let mut points = self.submit_flops / work as u64;
+        let mut points = self.points_in_submit(job);
         let (limit, mut share) = (bindings::window_limit(device), 1);
         loop {
             let room = Room::new(limit / share, points, device.busy_workgroups());
@@ -89,7 +117,8 @@ impl WgpuBackend {
             // Accesses that share a binding, as RoPE's halves do, together span more than each.
             let widest = kernel.bindings.widest_window(&launches);
             let first = &launches.pieces[0];
-            let longest = kernel.tiling.map_or(0, |_| Tiling::longest_grid(&first.shape));
+            let longest =
+                kernel.tiling.iter().flat_map(|t| t.grid(&first.shape)).fold(0, usize::max);
             if widest > limit && share == 1 {
                 share = 2;
             } else if widest > limit {
@@ -109,8 +138,8 @@ impl FusionBackend for WgpuBackend {
     fn plan(&self, job: &Job) -> Result<PreparedJob> {
         let (context, device) = (&self.context, &self.context.capabilities);
         let all = Kernel::all(device, job);
-        let form =
-            &all.iter().find(|k| k.form.fits()).ok_or_else(|| failure("no kernel fits"))?.form;
+        let first = all.iter().find(|kernel| kernel.suits(device, job));
+        let form = &first.ok_or_else(|| failure("no kernel fits"))?.form;
 
         // Only a tensor that is larger than a binding can need more than the first of these.
         let mut refusal = None;
@@ -118,12 +147,13 @@ impl FusionBackend for WgpuBackend {
             [(form, false), (form, true), (&form.finest(), false), (&form.finest(), true)]
         {
             let kernels = Kernel::of(device, job, form, are_apart);
-            let launches = match self.launches(job, &kernels[0]) {
-                Ok(launches) => launches,
-                Err(error) => {
+            let launch = match self.launch(job, &kernels) {
+                Ok(launch) => launch,
+                Err(error @ Error::LimitExceeded { .. }) => {
                     refusal.get_or_insert(error);
                     continue;
                 }
+                Err(error) => return Err(error),
             };
             // All are compiled now, so that no other batch size or length has to wait for one.
             let mut text = String::new();
@@ -132,9 +162,6 @@ impl FusionBackend for WgpuBackend {
                 context.fused_pipeline(kernel, &template)?;
                 text += &template.generated;
             }
-            let kernel = Kernel::best(&kernels, device, &launches);
-            let pipeline = context.fused_pipeline(kernel, &kernel.template(device))?;
-            let launch = Launch::new(context, kernel, pipeline, launches)?;
             return Ok(PreparedJob::new(job, text.into(), launch));
         }
         Err(refusal.expect("each try has left one"))

@@ -3,7 +3,7 @@
 use attn_api::Result;
 
 use super::Kernel;
-use super::tiling::{Sums, Tiling};
+use super::tiling::{Cooperative, DEPTH_BLOCKS, DRAINED, THIN_QUADS, Tiling};
 use crate::capabilities::Capabilities;
 use crate::context::Context;
 use crate::pipelines::Pipeline;
@@ -45,7 +45,7 @@ impl Kernel<'_> {
     pub(crate) fn template(&self, device: &Capabilities) -> Template {
         let form = &self.form;
         let uses_subgroups = match self.tiling {
-            Some(tiling) => matches!(tiling.sums, Sums::Cooperative(..)),
+            Some(tiling) => matches!(tiling, Tiling::Cooperative(_)),
             // Threads are numbered by their subgroups, which must all be full.
             None => {
                 let widest = device.subgroup_widths.as_ref().map(|widths| *widths.end());
@@ -53,8 +53,17 @@ impl Kernel<'_> {
             }
         };
         let mut settings = Settings {
-            sizes: vec![("THREADS", self.threads), ("CALL_QUADS", form.words() / 4)],
-            flags: vec![("USES_SUBGROUPS", uses_subgroups), ("REDUCES", form.reduces())],
+            sizes: vec![
+                ("THREADS", self.threads),
+                ("WIDTH", form.width()),
+                ("STAGED_FLOATS", form.staged_floats().unwrap_or(1)),
+                ("CALL_QUADS", form.words() / 4),
+            ],
+            flags: vec![
+                ("USES_SUBGROUPS", uses_subgroups),
+                ("REDUCES", form.reduces()),
+                ("FOLLOWS_IEEE", device.follows_ieee),
+            ],
             ..Settings::default()
         };
         let (mut preamble, main) = match self.tiling {
@@ -82,50 +91,79 @@ impl Kernel<'_> {
     ) -> (String, String) {
         let (form, dialect) = (&self.form, Wgsl::default());
         let right = form.ports().last().expect("a product has factors");
-        let patches = tiling.tile / 4 * tiling.depth_quads;
+        let [rows, columns] = tiling.tile();
         settings.flags.push(("IS_WIDE", form.width() > 1));
         settings.sizes.extend([
-            ("TILE", tiling.tile),
-            ("DEPTH_QUADS", tiling.depth_quads),
-            ("FETCHES", (2 * patches).div_ceil(tiling.threads)),
+            ("TILE_ROWS", rows),
+            ("TILE_COLUMNS", columns),
             ("ACCESSES", form.accesses()),
-            ("WIDTH", form.width()),
-            ("QUAD_CHUNKS", 4 / form.width()),
-            ("RAW_WORDS", right.words.unwrap_or(4)),
+            ("FETCHED_WORDS", form.fetched_words()),
         ]);
-        let mut main = include_str!("../kernels/fusion/product.wgsl")
-            .replace("FROM_ELEMENT", &format!("from_{}", right.dtype))
-            .replace("STATEMENTS\n", &form.product_start(&dialect))
-            .replace("EPILOGUE\n", &form.epilogue(&dialect));
-        for (name, port) in [("left", right.number - 1), ("right", right.number)] {
-            let patch = include_str!("../kernels/fusion/patch.wgsl").replace("NAME", name);
-            main += &patch.replace("PORT", &port.to_string());
-        }
-        match tiling.sums {
-            Sums::Registers(own) => {
-                settings.sizes.push(("OWN", own));
-                (String::new(), main + include_str!("../kernels/fusion/registers.wgsl"))
+        let mut preamble = String::new();
+        let (piece, sums) = match tiling {
+            Tiling::Thin => {
+                settings.sizes.extend([
+                    ("BATCH", 1),
+                    ("ROUNDS", 1),
+                    ("QUADS", THIN_QUADS),
+                    ("TURNS", 4 / right.dtype.size()),
+                ]);
+                (4, include_str!("../kernels/fusion/thin.wgsl"))
             }
-            Sums::Cooperative(matrices, row_groups) => {
-                let blocks = tiling.tile / matrices.side;
+            Tiling::Registers { tile, own, depth_quads } => {
+                settings.sizes.extend([
+                    ("BATCH", 4),
+                    ("OWN", own),
+                    ("DEPTH_QUADS", depth_quads),
+                    ("ROUNDS", own * own),
+                    ("FETCHES", (tile / 2 * depth_quads).div_ceil(self.threads)),
+                ]);
+                (4, include_str!("../kernels/fusion/registers.wgsl"))
+            }
+            Tiling::Cooperative(shape) => {
+                let Cooperative { matrices, groups, blocks, .. } = shape;
+                let (piece, depth) = (shape.piece(), shape.depth());
                 settings.sizes.extend([
                     ("SIDE", matrices.side),
-                    ("ROW_GROUPS", row_groups),
-                    ("ROW_BLOCKS", blocks / row_groups),
-                    ("COLUMN_BLOCKS", blocks / 2),
+                    ("ROW_GROUPS", groups[0]),
+                    ("COLUMN_GROUPS", groups[1]),
+                    ("ROW_BLOCKS", blocks[0]),
+                    ("COLUMN_BLOCKS", blocks[1]),
+                    ("DEPTH_BLOCKS", DEPTH_BLOCKS),
+                    ("DRAINED", DRAINED),
+                    ("ROUNDS", blocks[0] * blocks[1] / DRAINED),
+                    ("LEFT_FETCHES", (rows * depth / piece).div_ceil(self.threads)),
+                    ("RIGHT_FETCHES", (columns * depth / piece).div_ceil(self.threads)),
+                    ("BATCH", (shape.drained_sums() / piece).div_ceil(self.threads)),
                 ]);
                 settings.flags.extend([
                     ("SIDE_IS_16", matrices.side == 16),
+                    ("IS_HALF", matrices.is_half),
                     ("CELLS_ARE_SCALARS", device.is_metal),
                 ]);
-                let element = match matrices.is_half {
-                    true => "enable f16;\nalias Element = f16;\n",
-                    false => "alias Element = f32;\n",
-                };
-                main += include_str!("../kernels/matrices.wgsl");
-                main += include_str!("../kernels/fusion/cooperative.wgsl");
-                (format!("enable wgpu_cooperative_matrix;\n{element}"), main)
+                preamble += "enable wgpu_cooperative_matrix;\n";
+                preamble += if matrices.is_half { "enable f16;\n" } else { "" };
+                // Every branch around a matrix is the same for the whole subgroup.
+                preamble += "diagnostic(off, derivative_uniformity);\n";
+                (piece, include_str!("../kernels/fusion/cooperative.wgsl"))
             }
+        };
+        settings.sizes.extend([("PIECE", piece), ("RAW_WORDS", right.words.unwrap_or(piece))]);
+        let mut main = include_str!("../kernels/fusion/product.wgsl").to_owned() + sums;
+        main += match tiling {
+            Tiling::Cooperative(_) => include_str!("../kernels/matrix_types.wgsl"),
+            _ => include_str!("../kernels/fusion/patch.wgsl"),
+        };
+        for (name, port) in [("left", right.number - 1), ("right", right.number)] {
+            main += &include_str!("../kernels/fusion/factor.wgsl")
+                .replace("NAME", name)
+                .replace("PORT", &port.to_string());
         }
+        let main = main
+            .replace("FROM_ELEMENT", &format!("from_{}", right.dtype))
+            .replace("STATEMENTS\n", &form.product_start(&dialect))
+            .replace("EPILOGUE_FETCHES\n", &form.epilogue_fetches(&dialect))
+            .replace("EPILOGUE\n", &form.epilogue(&dialect));
+        (preamble, main)
     }
 }

@@ -1,16 +1,6 @@
 // Cooperative matrices of `SIDE` by `SIDE` elements, and the workgroup memory that they pass through.
 // Places there count quads. Two spare ones a row keep the banks apart.
 
-#if SIDE_IS_16
-alias Left = coop_mat16x16<Element, A>;
-alias Right = coop_mat16x16<Element, B>;
-alias Sums = coop_mat16x16<f32, C>;
-#else
-alias Left = coop_mat8x8<Element, A>;
-alias Right = coop_mat8x8<Element, B>;
-alias Sums = coop_mat8x8<f32, C>;
-#endif
-
 const SIDE_QUADS = SIDE / 4u;
 
 #if CELLS_ARE_SCALARS

@@ -189,7 +189,7 @@ impl Variant {
             Loop::Cooperative { is_half } => {
                 variant.preamble =
                     if is_half { preamble!("enable f16;\n", "f16") } else { preamble!("", "f32") };
-                variant.with(kernel!("matrices"))
+                variant.with(kernel!("matrix_types")).with(kernel!("matrices"))
             }
             Loop::Tiled => variant.with(kernel!("team")).with(kernel!("tiles")),
             Loop::Decode => variant.with(kernel!("team")),

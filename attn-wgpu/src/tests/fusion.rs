@@ -28,13 +28,14 @@ fn products_take_either_order_of_either_factor() {
 }
 
 #[test]
-fn the_large_register_tile_is_right() {
+fn the_large_register_tile_and_the_thin_one_are_right() {
     let Some(backend) = open_as(|device| {
         (device.kind, device.matrices) = (wgpu::DeviceType::IntegratedGpu, Vec::new());
     }) else {
         return;
     };
-    check_all(&backend, [FusedCase::product(BF16, [2, 136, 140, 24], [true, false], 0, None)]);
+    let product = |shape| FusedCase::product(BF16, shape, [true, false], 0, None);
+    check_all(&backend, [product([2, 136, 140, 24]), product([2, 5, 36, 600])]);
 }
 
 /// The device has no features, and WebGPU's default limits but for two that are smaller still.
@@ -54,6 +55,9 @@ fn jobs_may_outgrow_a_binding_and_a_grid() {
             FusedCase::gate(F32, [100, 96], true),
             FusedCase::softmax(F32, [300, 40]),
             FusedCase::softmax(F32, [2, 20_000]),
+            FusedCase::softmax(F16, [300, 101]),
+            FusedCase::softmax(F16, [2, 20_001]),
+            FusedCase::group_norm(F16, [1, 2, 8, 1201]),
             FusedCase::pool(F32, [2, 300, 40]),
             FusedCase::embedding(F32, [50, 64], 900),
             FusedCase::product(F32, [1, 40, 100, 300], [true, false], 1, None),

@@ -23,6 +23,7 @@ fn device(
         description: String::new(),
         kind: wgpu::DeviceType::DiscreteGpu,
         is_metal,
+        follows_ieee: false,
         limits: wgpu::Limits { max_compute_workgroup_storage_size: 48 << 10, ..Default::default() },
         subgroup_widths: Some(widths),
         has_subgroup_barriers: true,
@@ -178,25 +179,28 @@ fn matrices_of_16_validate() -> Outcome {
 #[test]
 fn fused_kernels_translate() -> Outcome {
     let product = FusedCase::product(DType::F16, [1, 8, 8, 8], [true; 2], 1, None);
-    let rows = [FusedCase::medley(DType::BF16, [2, 8], 0), FusedCase::softmax(DType::F32, [2, 8])];
-    let first_of = |device: &Capabilities, case: &FusedCase| {
-        let source = Kernel::all(device, &case.job()?)[0].template(device).source();
-        Ok::<_, attn_api::Error>(validated_source(source))
+    let rows = [FusedCase::medley(DType::BF16, [2, 8], 0), FusedCase::softmax(DType::F16, [2, 8])];
+    let kernels_of = |device: Capabilities, case: &FusedCase| {
+        let validated = |kernel: &Kernel<'_>| validated_source(kernel.template(&device).source());
+        Ok::<_, attn_api::Error>(Vec::from_iter(
+            Kernel::all(&device, &case.job()?).iter().map(validated),
+        ))
     };
     let msl = msl::Options { lang_version: (2, 3), ..Default::default() };
     let hlsl = hlsl::Options { shader_model: hlsl::ShaderModel::V6_2, ..Default::default() };
     for case in rows.iter().chain([&product]) {
-        let (module, info) = first_of(&device(32..=32, &[(8, true)], true), case)?;
-        let (_, written) = msl::write_string(&module, &info, &msl, &Default::default())?;
-        assert!(matches!(written.entry_point_names[..], [Ok(_)]));
-
-        let (module, info) = first_of(&device(8..=32, &[], false), case)?;
-        let (mut source, pipeline) = (String::new(), Default::default());
-        let written =
-            hlsl::Writer::new(&mut source, &hlsl, &pipeline).write(&module, &info, None)?;
-        assert!(matches!(written.entry_point_names[..], [Ok(_)]));
+        for (module, info) in kernels_of(device(32..=32, &[(8, true)], true), case)? {
+            let (_, written) = msl::write_string(&module, &info, &msl, &Default::default())?;
+            assert!(matches!(written.entry_point_names[..], [Ok(_)]));
+        }
+        for (module, info) in kernels_of(device(8..=32, &[], false), case)? {
+            let (mut source, pipeline) = (String::new(), Default::default());
+            let written =
+                hlsl::Writer::new(&mut source, &hlsl, &pipeline).write(&module, &info, None)?;
+            assert!(matches!(written.entry_point_names[..], [Ok(_)]));
+        }
     }
-    let (module, _) = first_of(&device(32..=32, &[(16, true)], false), &product)?;
+    let (module, _) = &kernels_of(device(32..=32, &[(16, true)], false), &product)?[0];
     let is_matrix = |ty: &naga::Type| matches!(ty.inner, naga::TypeInner::CooperativeMatrix { .. });
     assert!(module.types.iter().any(|(_, ty)| is_matrix(ty)));
     Ok(())

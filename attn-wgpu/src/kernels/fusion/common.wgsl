@@ -1,4 +1,4 @@
-// What the statements of `attn_api::fusion::gpu` need, apart from their tensors.
+// What the statements of `attn_api::backend::fusion::gpu` need, apart from their tensors.
 
 struct Call {
     words: array<vec4<u32>, CALL_QUADS>,
@@ -14,17 +14,29 @@ fn call_word(index: u32) -> u32 { return call.words[index / 4u][index % 4u]; }
 fn block_of(group: vec3<u32>, grid: vec3<u32>) -> u32 { return group.y * grid.x + group.x; }
 
 fn from_f32(word: u32, place: u32) -> f32 { return bitcast<f32>(word); }
-fn from_f16(word: u32, place: u32) -> f32 { return unpack2x16float(word >> (16u * place)).x; }
+fn from_f16(word: u32, place: u32) -> f32 { return select(unpack2x16float(word).x, unpack2x16float(word).y, place == 1u); }
 fn from_bf16(word: u32, place: u32) -> f32 { return bitcast<f32>(select(word << 16u, word & 0xffff0000u, place == 1u)); }
 fn from_i32(word: u32, place: u32) -> i32 { return bitcast<i32>(word); }
 fn from_bool(word: u32, place: u32) -> bool { return byte_in(word, place) != 0u; }
 
 fn to_f32(value: f32) -> u32 { return bitcast<u32>(value); }
-fn to_f16(value: f32) -> u32 { return round_to_f16(vec4(value)).x; }
+fn to_f16(value: f32) -> u32 { return pair_f16(value, 0.0); }
 fn to_bf16(value: f32) -> u32 { return round_to_bf16(vec4(value)).x; }
 fn to_i32(value: i32) -> u32 { return bitcast<u32>(value); }
 
-fn op_round_f16(a: f32) -> f32 { return from_f16(to_f16(a), 0u); }
+fn pair_bf16(low: f32, high: f32) -> u32 { return to_bf16(low) | (to_bf16(high) << 16u); }
+
+fn pair_f16(low: f32, high: f32) -> u32 {
+#if FOLLOWS_IEEE
+    return pack2x16float(vec2(low, high));
+#else
+    let halves = round_to_f16(vec4(low, high, 0.0, 0.0));
+    return halves.x | (halves.y << 16u);
+#endif
+}
+
+// On bits, since a compiler may drop a narrowing that is widened again.
+fn op_round_f16(a: f32) -> f32 { return from_f16(round_to_f16(vec4(a)).x, 0u); }
 fn op_round_bf16(a: f32) -> f32 { return from_bf16(to_bf16(a), 0u); }
 
 // On bits, so that a NaN stays one: negative numbers run from -0 to -inf.

@@ -1,21 +1,18 @@
-// Fetches a patch of the factor `NAME`, which is port `PORT`. What lies outside it is zeros.
+// Four rows (or columns) of a factor by four terms. A patch can be transposed in registers, so one
+// kernel takes either order of either factor.
 
-fn NAME_patch(factor: Factor, first: vec2<u32>) -> Patch {
-    var raw = Patch();
+alias Patch = array<Piece, 4>;
+
+// Each vector holds one term.
+fn by_term(raw: Patch, is_turned: bool) -> mat4x4<f32> {
+    var values = mat4x4<f32>();
     for (var j = 0u; j < 4; j++) { // unroll
-#if IS_WIDE
-        let point = first + select(vec2(j, 0u), vec2(0u, j), is_turned(factor));
-        if all(point < factor.sizes) {
-            raw[j] = fetchPORT(factor.at + dot(point, factor.strides));
-        }
-#else
         for (var e = 0u; e < 4; e++) { // unroll
-            let point = first + vec2(j, e);
-            if all(point < factor.sizes) {
-                raw[j][e] = readPORT(factor.at + dot(point, factor.strides));
-            }
+            values[j][e] = element_of(raw[j], e);
         }
-#endif
     }
-    return raw;
+    if is_turned {
+        return values;
+    }
+    return transpose(values);
 }

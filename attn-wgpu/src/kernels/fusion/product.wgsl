@@ -1,80 +1,94 @@
-// A workgroup computes `TILE` by `TILE` points of a product, `4 * DEPTH_QUADS` terms at a time.
+// A workgroup computes `TILE_ROWS` by `TILE_COLUMNS` points of a product. Factors and results move
+// in pieces of `PIECE` elements.
 //
-// Threads fetch the factors in patches of four rows (or columns) by four terms, one turn ahead of
-// the sums. A patch can be transposed in registers, so one kernel takes either order of either
-// factor. The file that follows defines `Totals`, `stage_patch`, `multiply`, `drain` and
-// `MULTIPLYING_SUBGROUPS`.
+// The file that follows defines `Totals`, and `accumulate` to fill them. They then reach the
+// epilogue in `ROUNDS`, in each of which `drain` gives a thread `BATCH` pieces that lie at `spot`.
 
-const TILE_SIDE_QUADS = TILE / 4u;
-const PATCHES = TILE_SIDE_QUADS * DEPTH_QUADS;
+// A `spot` that is past the end of every matrix.
+const NOWHERE = 1u << 31u;
 
 alias Origins = array<u32, ACCESSES>;
-alias Patch = array<array<u32, RAW_WORDS>, 4>;
+alias Piece = array<u32, RAW_WORDS>;
+alias Results = array<f32, PIECE>;
+alias Fetched = array<u32, FETCHED_WORDS>;
 
-// Its vectors hold a row or column, and then a term.
+// What is left of a factor from the tile's corner. Its vectors hold a row or column, and then a term.
 struct Factor {
     at: u32,
     strides: vec2<u32>,
     sizes: vec2<u32>,
+    // Whether its pieces run across the terms.
+    is_turned: bool,
 }
 
-// The tile's place in one matrix of the result. Its vectors hold a row, and then a column.
+// One matrix of the result. Its sizes are the rows and then the columns.
 struct Place {
     origins: Origins,
-    corner: vec2<u32>,
     sizes: vec2<u32>,
     first_partial: u32,
     resumes: bool,
     finishes: bool,
 }
 
-// Whether a patch arrives with its rows or columns across each quad, and not its terms.
-fn is_turned(factor: Factor) -> bool {
-    return WIDTH == 4u && factor.strides.y != 1u;
+fn factor_from(first: u32, at: u32, strides: vec2<u32>, sizes: vec2<u32>) -> Factor {
+    return Factor(at + first * strides.x, strides, sizes - vec2(first, 0u), strides.y != 1u);
 }
 
-fn widened(raw: Patch, turned: bool) -> mat4x4<f32> {
-    var values = mat4x4<f32>();
-    for (var j = 0u; j < 4; j++) { // unroll
-        for (var e = 0u; e < 4; e++) { // unroll
-            values[j][e] = FROM_ELEMENT(raw[j][e * RAW_WORDS / 4u], e % (4u / RAW_WORDS));
-        }
-    }
-    if turned {
-        return transpose(values);
-    }
-    return values;
+fn element_of(raw: Piece, e: u32) -> f32 {
+    return FROM_ELEMENT(raw[e * RAW_WORDS / PIECE], e % (PIECE / RAW_WORDS));
 }
 
-fn epilogue(origins: Origins, row: u32, start: u32, product: array<f32, WIDTH>) {
+fn fetch_for_epilogue(origins: Origins, row: u32, start: u32) -> Fetched {
+    var at = origins;
+    var fetched = Fetched();
+EPILOGUE_FETCHES
+    return fetched;
+}
+
+fn epilogue(origins: Origins, row: u32, start: u32, product: array<f32, WIDTH>, fetched: Fetched) {
     var at = origins;
 EPILOGUE
 }
 
-fn finish(place: Place, tile_row: u32, tile_quad: u32, sums: vec4<f32>) {
-    let row = place.corner.x + tile_row;
-    for (var part = 0u; part < QUAD_CHUNKS; part++) { // unroll
-        let column = place.corner.y + 4u * tile_quad + part;
-        if all(vec2(row, column) < place.sizes) {
-            let partial = place.first_partial + row * place.sizes.y + column;
-            var product = array<f32, WIDTH>();
-            for (var e = 0u; e < WIDTH; e++) { // unroll
-                product[e] = sums[part + e];
-            }
-            if place.resumes {
-                for (var e = 0u; e < WIDTH; e++) { // unroll
-                    product[e] += partials[partial + e];
-                }
-            }
-            if place.finishes {
-                epilogue(place.origins, row, column / WIDTH, product);
-            } else {
-                for (var e = 0u; e < WIDTH; e++) { // unroll
-                    partials[partial + e] = product[e];
-                }
-            }
+// A thread would otherwise wait for memory once for each of its pieces.
+fn fetch_ahead(place: Place, point: vec2<u32>) -> Fetched {
+    if IS_WIDE && place.finishes && all(point < place.sizes) {
+        return fetch_for_epilogue(place.origins, point.x, point.y / WIDTH);
+    }
+    return Fetched();
+}
+
+fn finish_chunk(place: Place, point: vec2<u32>, sums: array<f32, WIDTH>, fetched: Fetched) {
+    let partial = place.first_partial + point.x * place.sizes.y + point.y;
+    var product = sums;
+    if place.resumes {
+        for (var e = 0u; e < WIDTH; e++) { // unroll
+            product[e] += partials[partial + e];
         }
     }
+    if place.finishes {
+        epilogue(place.origins, point.x, point.y / WIDTH, product, fetched);
+    } else {
+        for (var e = 0u; e < WIDTH; e++) { // unroll
+            partials[partial + e] = product[e];
+        }
+    }
+}
+
+fn finish(place: Place, first: vec2<u32>, results: Results, fetched: Fetched) {
+#if IS_WIDE
+    if all(first < place.sizes) {
+        finish_chunk(place, first, results, fetched);
+    }
+#else
+    for (var point = first; point.y < first.y + PIECE && all(point < place.sizes); point.y++) {
+        var sum = 0.0;
+        for (var e = 0u; e < PIECE; e++) { // unroll
+            sum = select(sum, results[e], point.y == first.y + e);
+        }
+        finish_chunk(place, point, array(sum), fetch_for_epilogue(place.origins, point.x, point.y));
+    }
+#endif
 }
 
 @compute @workgroup_size(THREADS)
@@ -93,39 +107,27 @@ fn main(
 #endif
     var rest = group.z;
 STATEMENTS
-    let left = Factor(left_at, vec2(left_stride, left_depth_stride), vec2(height, depth));
-    let right = Factor(right_at, vec2(right_stride, right_depth_stride), vec2(breadth, depth));
-    let corner = TILE * group.yx;
-
+    let corner = vec2(TILE_ROWS, TILE_COLUMNS) * group.yx;
+    let left = factor_from(corner.x, left_at, vec2(left_stride, left_depth_stride), vec2(height, depth));
+    let right = factor_from(corner.y, right_at, vec2(right_stride, right_depth_stride), vec2(breadth, depth));
     var totals: Totals;
-    let turns = (depth + 4u * DEPTH_QUADS - 1u) / (4u * DEPTH_QUADS);
-    for (var turn = 0u; turn <= turns; turn++) {
-        var raw = array<Patch, FETCHES>();
-        for (var i = 0u; i < FETCHES; i++) { // unroll
-            let nth = thread + i * THREADS;
-            let first = 4u * vec2(nth % PATCHES / DEPTH_QUADS, turn * DEPTH_QUADS + nth % DEPTH_QUADS);
-            if nth < PATCHES {
-                raw[i] = left_patch(left, first + vec2(corner.x, 0u));
-            } else if nth < 2u * PATCHES {
-                raw[i] = right_patch(right, first + vec2(corner.y, 0u));
-            }
-        }
-        if turn > 0u && subgroup < MULTIPLYING_SUBGROUPS {
-            multiply(&totals, thread, subgroup);
-        }
-        if turn == turns {
-            break;
-        }
-        workgroupBarrier();
-        for (var i = 0u; i < FETCHES; i++) { // unroll
-            let nth = thread + i * THREADS;
-            if nth < 2u * PATCHES {
-                let turned = select(is_turned(right), is_turned(left), nth < PATCHES);
-                stage_patch(nth / DEPTH_QUADS, nth % DEPTH_QUADS, widened(raw[i], turned));
-            }
-        }
-        workgroupBarrier();
+    accumulate(&totals, left, right, thread, subgroup);
+
+    let place = Place(at, vec2(height, breadth), group.z * height * breadth, resumes != 0u, finishes != 0u);
+    var next = array<Fetched, BATCH>();
+    for (var i = 0u; i < BATCH; i++) { // unroll
+        next[i] = fetch_ahead(place, corner + spot(0u, i, thread));
     }
-    let sizes = vec2(height, breadth);
-    drain(&totals, thread, subgroup, Place(at, corner, sizes, group.z * height * breadth, resumes != 0u, finishes != 0u));
+    for (var round = 0u; round < ROUNDS; round++) {
+        let results = drain(&totals, round, thread, subgroup);
+        let fetched = next;
+        if round + 1u < ROUNDS {
+            for (var i = 0u; i < BATCH; i++) { // unroll
+                next[i] = fetch_ahead(place, corner + spot(round + 1u, i, thread));
+            }
+        }
+        for (var i = 0u; i < BATCH; i++) { // unroll
+            finish(place, corner + spot(round, i, thread), results[i], fetched[i]);
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! Which steps each pass over a row computes.
 
+use super::summary::Summary;
 use crate::backend::fusion::{Job, Kind, Level, Step};
 
 #[derive(Clone, Debug)]
@@ -12,6 +13,8 @@ pub(super) struct Pass {
     pub(super) recalled: Vec<usize>,
     pub(super) reductions: Vec<usize>,
     pub(super) writes: Vec<usize>,
+    /// What gives its one reduction, if it need not visit the row.
+    pub(super) summary: Option<Summary>,
 }
 
 pub(super) fn is_written_once_a_row(job: &Job, write: usize) -> bool {
@@ -19,7 +22,7 @@ pub(super) fn is_written_once_a_row(job: &Job, write: usize) -> bool {
 }
 
 /// Only the last pass has no reductions. It may have no writes either.
-pub(super) fn of(job: &Job) -> Vec<Pass> {
+pub(super) fn of(job: &Job, summarises: bool) -> Vec<Pass> {
     let (steps, results) = (job.program.steps(), job.program.results());
     let (levels, stages) = (job.levels(), job.program.stages());
     let varies = |step: &usize| levels[*step] == Level::Point;
@@ -34,7 +37,12 @@ pub(super) fn of(job: &Job) -> Vec<Pass> {
             stages[results[write].index()] == stage && !is_written_once_a_row(job, write)
         };
         let writes: Vec<_> = (0..results.len()).filter(is_due).collect();
-        let reduced = reductions.iter().flat_map(|&step| inputs(step));
+        let summary = match reductions[..] {
+            [second] if summarises && stage == 1 && writes.is_empty() => Summary::of(job, second),
+            _ => None,
+        };
+        let reduced =
+            reductions.iter().filter(|_| summary.is_none()).flat_map(|&step| inputs(step));
         let roots: Vec<_> = reduced.chain(writes.iter().map(|&w| results[w].index())).collect();
 
         let mut is_needed = vec![false; steps.len()];
@@ -51,7 +59,7 @@ pub(super) fn of(job: &Job) -> Vec<Pass> {
         recalled.sort_unstable();
         recalled.dedup();
         fresh.iter().for_each(|&step| is_known[step] = true);
-        Pass { needed, fresh, recalled, reductions, writes }
+        Pass { needed, fresh, recalled, reductions, writes, summary }
     };
     (0..=stages.iter().copied().max().unwrap_or(0)).map(pass).collect()
 }

@@ -118,7 +118,9 @@ impl Form<'_> {
         let (job, rank) = (self.job, self.job.shape.len());
         let is_column = (job.first_column_axis()..rank).contains(&axis);
         let is_table = (rank..rank + job.reads.len()).contains(&axis);
-        if (is_column && self.reduces() && !self.streams)
+        if (self.is_staged && axis > 0)
+            || (self.is_folded() && axis + 1 == rank)
+            || (is_column && self.reduces() && !self.streams)
             || (is_table && self.owning_index(axis - rank).is_none())
         {
             return None;
@@ -135,9 +137,12 @@ impl Form<'_> {
             let depth = self.depth_axis(self.routes.len());
             return if tile[depth] < whole[depth] { tile[..rank].iter().product() } else { 0 };
         }
-        let reductions: usize = self.passes.iter().map(|pass| pass.reductions.len()).sum();
         let parts = count(&whole[first..rank], &tile[first..rank]);
-        tile[..first].iter().product::<usize>().saturating_mul(parts).saturating_mul(reductions)
+        tile[..first]
+            .iter()
+            .product::<usize>()
+            .saturating_mul(parts)
+            .saturating_mul(self.partials())
     }
 
     /// The largest box that there is room for.
@@ -207,7 +212,10 @@ impl Form<'_> {
         let (slots, last) = (parts * teams.segments, self.passes.len() - 1);
         let is_split = self.reduces() && slots > 1;
         let rounds: Vec<_> = if is_split && !teams.waits {
-            (0..=last).map(|pass| (pass, pass)).collect()
+            (0..=last)
+                .filter(|&pass| self.passes[pass].summary.is_none())
+                .map(|pass| (pass, pass))
+                .collect()
         } else {
             vec![(0, last)]
         };
@@ -238,8 +246,11 @@ impl Form<'_> {
                     let shape: Vec<_> = ranges[..rank].iter().map(Range::len).collect();
                     let [rows, chunks] = extent(&shape);
                     let depth = self.depth_axis(self.routes.len() - 1);
+                    let writes = self.passes[first_pass..=last_pass].iter().flat_map(|p| &p.writes);
+                    let row_step = if self.alternates && writes.count() > 0 { 2 } else { 1 };
                     let header = Header {
                         rows,
+                        row_step,
                         chunks,
                         segments,
                         first_pass,
@@ -249,9 +260,13 @@ impl Form<'_> {
                         finishes: (ranges[depth].end == whole[depth]).into(),
                         ..common
                     };
-                    let (windows, words) = self.describe(&ranges, header);
-                    let blocks = rows.div_ceil(block_rows) * segments;
-                    pieces.push(Piece { shape, blocks, windows, words });
+                    for first_row in 0..row_step.min(rows) {
+                        let blocks = (rows - first_row).div_ceil(row_step * block_rows) * segments;
+                        let mirror = if self.goes_back(first_pass) { blocks } else { 0 };
+                        let header = Header { first_row, mirror, ..header };
+                        let (windows, words) = self.describe(&ranges, header);
+                        pieces.push(Piece { shape: shape.clone(), blocks, windows, words });
+                    }
                 }
             }
         }
@@ -291,6 +306,7 @@ impl Form<'_> {
             let (start, last) = (element(|range| range.start), element(|range| range.end - 1));
             let depth = &ranges[self.depth_axis(number)];
             set(Line::Origin, number, if access.tensor.is_none() { start } else { 0 });
+            set(Line::Span, number, last.wrapping_sub(start).wrapping_add(1));
             set(Line::DepthLast, number, access.depth.0.clamp(1, 1 << 31) - 1);
             set(Line::DepthStride, number, access.depth.1);
             set(Line::DepthStart, number, depth.start);

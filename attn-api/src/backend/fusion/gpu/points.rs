@@ -1,17 +1,20 @@
 //! Prints the steps, and one pass over a thread's chunks.
 
 use super::Form;
-use super::form::Route;
 use super::passes::Pass;
+use super::ports::Route;
+use super::ragged::IS_INSIDE;
 use super::words::Line;
 use crate::DType;
 use crate::backend::fusion::{Level, Reduction, Step};
-use crate::ir::{Dialect, Type};
+use crate::ir::{BinaryOp, Dialect, Type, UnaryOp};
 
 pub(super) struct Printer<'a> {
     pub(super) form: &'a Form<'a>,
     pub(super) dialect: &'a dyn Dialect,
     pub(super) levels: Vec<Level>,
+    /// The chunks that the pass being printed takes at once.
+    pub(super) held: usize,
     pub(super) text: String,
 }
 
@@ -56,12 +59,16 @@ impl Printer<'_> {
     }
 
     /// The offset of an access in this chunk, or in this row if it is the same all along it.
-    /// `element` is what the last axis is at.
-    fn offset(&self, number: usize, element: &str) -> String {
-        let (job, mut offset) = (self.form.job, format!("at[{number}]"));
-        let strides = job.access(number).strides.iter().rev().take(job.column_axes);
-        for (axis, &stride) in strides.enumerate() {
-            let index = if axis == 0 { element.into() } else { format!("index{axis}") };
+    /// `element` is what the last axis is at, or in a folded row the one axis that it follows.
+    pub(super) fn offset(&self, number: usize, element: &str) -> String {
+        let (form, mut offset) = (self.form, format!("at[{number}]"));
+        let only = form.is_folded().then(|| usize::from(form.routes[number] == Route::Single));
+        let strides = form.job.access(number).strides.iter().rev().take(form.job.column_axes);
+        for (axis, &stride) in
+            strides.enumerate().filter(|&(axis, _)| only.is_none_or(|own| own == axis))
+        {
+            let index =
+                if axis == only.unwrap_or(0) { element.into() } else { format!("index{axis}") };
             offset += &match stride {
                 0 => continue,
                 1 => format!(" + {index}"),
@@ -76,26 +83,15 @@ impl Printer<'_> {
         if self.form.is_ragged { "min(column + e, columns - 1u)" } else { "(column + e)" }
     }
 
-    /// A statement about element `e`, which is left out where that is not in the row.
-    fn inside(&self, statement: String) -> String {
-        match self.form.is_ragged {
-            true => format!("if (column + e < columns) {{\n{statement}\n}}"),
-            false => statement,
+    pub(super) fn identity(&self, step: usize) -> &'static str {
+        match self.step(step) {
+            Step::Reduce(Reduction::Max, _) => "from_f32(lowest, 0u)",
+            _ => "from_f32(0u, 0u)",
         }
-    }
-
-    /// Moves the chunk at `offset` as a `whole` if it can, and otherwise `each` element.
-    fn whole_or_each(&mut self, offset: &str, whole: &str, each: &str) {
-        let width = self.form.width;
-        if !self.form.is_ragged {
-            return emit!(self, "{whole}");
-        }
-        emit!(self, "if (column < whole_end && ({offset}) % {width}u == 0u) {{\n{whole}");
-        emit!(self, "}} else {{\n{}\n{each}\n}}\n}}", unrolled("e", width));
     }
 
     /// The access and the offset of a step that reads.
-    fn source(&self, step: usize, element: &str) -> Option<(usize, String)> {
+    pub(super) fn source(&self, step: usize, element: &str) -> Option<(usize, String)> {
         match self.step(step) {
             Step::Read(read, _) => Some((read, self.offset(read, element))),
             Step::Gather(read, index) => {
@@ -110,7 +106,7 @@ impl Printer<'_> {
     }
 
     /// The read of a step whose memory can be asked for before anything is computed.
-    fn early_read(&self, step: usize) -> Option<usize> {
+    pub(super) fn early_read(&self, step: usize) -> Option<usize> {
         let is_late = self.step(step).inputs().any(|i| self.levels[i.index()] == Level::Point);
         let (read, _) = self.source(step, "").filter(|_| !is_late)?;
         self.form.job.dtype(read).map(|_| read)
@@ -137,11 +133,20 @@ impl Printer<'_> {
                 self.dialect.parameter(form.parameters().filter(|p| p.0 < step).count(), ty)
             }
             Step::Product => "product[e]".into(),
+            Step::Unary(UnaryOp::Exp, a) if self.is_below_peak(a.index()) => {
+                format!("decay(v{})", a.index())
+            }
             other => {
                 let inputs: Vec<_> = other.inputs().map(|i| format!("v{}", i.index())).collect();
                 format!("{}({})", program.function(other).unwrap_or_default(), inputs.join(", "))
             }
         }
+    }
+
+    /// Whether a step takes a row's maximum from one of its terms, and so is never positive.
+    fn is_below_peak(&self, step: usize) -> bool {
+        matches!(self.step(step), Step::Binary(BinaryOp::Sub, term, peak)
+            if self.step(peak.index()) == Step::Reduce(Reduction::Max, term))
     }
 
     /// The array that a step's memory arrives in. The two reads of a pair have the same.
@@ -152,14 +157,17 @@ impl Printer<'_> {
         }
     }
 
-    fn open_chunk(&mut self) {
+    pub(super) fn open_chunk(&mut self) {
         let (form, width) = (self.form, self.form.width);
         emit!(
             self,
-            "{}\nlet chunk = start + c * team;\nif (chunk < end) {{",
-            unrolled("c", form.held)
+            "{}\nvar chunk = start + c * team;\nif (chunk < end) {{",
+            unrolled("c", self.held)
         );
-        let mut rest = format!("chunk * {width}u{}", if form.is_ragged { " - skew" } else { "" });
+        if form.is_ragged {
+            return self.locate_ragged_chunk();
+        }
+        let mut rest = format!("chunk * {width}u");
         for axis in 0..form.job.column_axes {
             let index = if axis == 0 { "column".into() } else { format!("index{axis}") };
             if axis + 1 == form.job.column_axes {
@@ -172,19 +180,21 @@ impl Printer<'_> {
         }
     }
 
-    fn fetch(&mut self, step: usize, read: usize) {
+    pub(super) fn fetch(&mut self, step: usize, read: usize) {
         let (raw, width) = (self.raw(step, read), self.form.width);
         let offset = |element| self.source(step, element).unwrap_or_default().1;
         let (chunk, element) = (offset("column"), offset(self.element()));
         match self.form.routes[read] {
-            Route::Single => emit!(self, "{raw}[c][0] = read{read}({chunk});"),
-            Route::Vector => {
-                let in_word = width / self.form.raw_words(read);
-                let (bits, word) = (32 / in_word, format!("{raw}[c][e / {in_word}u]"));
-                let own = format!("(read{read}({element}) & {:#x}u)", u32::MAX >> (32 - bits));
-                let each = format!("{word} |= {own} << ({bits}u * (e % {in_word}u));");
-                self.whole_or_each(&chunk, &format!("{raw}[c] = fetch{read}({chunk});"), &each);
+            Route::Single if self.form.is_folded() => {
+                for (word, index) in ["outer", "next_outer"].into_iter().enumerate() {
+                    emit!(self, "{raw}[c][{word}] = read{read}({});", self.offset(read, index));
+                }
             }
+            Route::Single => emit!(self, "{raw}[c][0] = read{read}({chunk});"),
+            Route::Vector if self.form.is_ragged => {
+                self.fetch_aligned(step, read, 0, &format!("{raw}[c]"));
+            }
+            Route::Vector => emit!(self, "{raw}[c] = fetch{read}({chunk});"),
             Route::Scattered => {
                 emit!(self, "{}\n{raw}[c][e] = read{read}({element});\n}}", unrolled("e", width));
             }
@@ -199,6 +209,12 @@ impl Printer<'_> {
     fn fetched(&self, step: usize, read: usize) -> String {
         let (raw, width) = (self.raw(step, read), self.form.width);
         let (chunk, element) = match self.form.routes[read] {
+            Route::Single if self.form.is_folded() => {
+                let [before, after] =
+                    [0, 1].map(|n| self.decoded(read, &format!("{raw}[c][{n}]"), "0u"));
+                let ty = type_name(self.form.job.program.types()[step]);
+                return format!("op_select_{ty}(e < cut, {before}, {after})");
+            }
             Route::Single => return self.decoded(read, &format!("{raw}[c][0]"), "0u"),
             Route::Scattered => return self.decoded(read, &format!("{raw}[c][e]"), "0u"),
             Route::Vector => ("c".into(), "e".into()),
@@ -212,34 +228,53 @@ impl Printer<'_> {
         self.decoded(read, &word, &format!("{element} % {in_word}u"))
     }
 
-    /// Computes, reduces and writes the chunks from `start` to `end`, a `team` apart. If the row
-    /// `is_held`, values wait in the `kept` arrays for later passes.
-    pub(super) fn pass(&mut self, index: usize, is_held: bool) {
-        let (form, job, width) = (self.form, self.form.job, self.form.width);
-        let Pass { needed, fresh, recalled, reductions, writes } = &form.passes[index];
-        if reductions.is_empty() && writes.is_empty() {
-            return;
-        }
-        let (steps, recalled) = if is_held { (fresh, &recalled[..]) } else { (needed, &[][..]) };
-        let mut loads: Vec<(usize, usize)> = Vec::new();
+    /// Declares the arrays that these steps' memory arrives in, and gives each one's step and read.
+    pub(super) fn declare_loads(&mut self, steps: &[usize]) -> Vec<(usize, usize)> {
+        let (form, mut loads) = (self.form, Vec::new());
         for &step in steps {
             let Some(read) = self.early_read(step) else { continue };
             let raw = self.raw(step, read);
             if loads.iter().all(|&(step, read)| self.raw(step, read) != raw) {
                 let is_pair = matches!(form.routes[read], Route::Paired { .. });
-                let (words, chunks) = (form.raw_words(read), form.held << u8::from(is_pair));
+                let (words, chunks) = (form.raw_words(read), self.held << u8::from(is_pair));
                 emit!(self, "var {raw} = array<array<u32, {words}>, {chunks}>();");
                 loads.push((step, read));
             }
         }
+        loads
+    }
+
+    /// Computes, reduces and writes the chunks from `start` to `end`, a `team` apart. If the row
+    /// `is_held`, it waits in the `raw` or the `kept` arrays for later passes.
+    pub(super) fn pass(&mut self, index: usize, is_held: bool) {
+        let form = self.form;
+        let Pass { needed, fresh, reductions, writes, .. } = &form.passes[index];
+        if reductions.is_empty() && writes.is_empty() {
+            return;
+        }
+        let loads = self.declare_loads(if is_held { fresh } else { needed });
+        let mended = self.declare_olds(index, is_held);
         self.open_chunk();
         loads.iter().for_each(|&(step, read)| self.fetch(step, read));
+        for &number in &mended {
+            self.fetch_old(number);
+        }
         // All loads are under way before the first is used, unless the registers hold the row.
-        if form.held > 1 && (index == 0 || !is_held) {
+        if self.held > 1 && (index == 0 || !is_held) {
             emit!(self, "}}\n}}");
             self.open_chunk();
         }
+        loads.iter().for_each(|&(step, read)| self.realign(step, read));
+        self.compute_chunk(index, is_held && !form.keeps_raw);
+        emit!(self, "}}\n}}");
+    }
 
+    /// What a pass does with a chunk that has been fetched. It `keeps` values for later passes.
+    pub(super) fn compute_chunk(&mut self, index: usize, keeps: bool) {
+        let (form, job, width) = (self.form, self.form.job, self.form.width);
+        let Pass { needed, fresh, recalled, reductions, writes, .. } = &form.passes[index];
+        let (steps, recalled) = if keeps { (fresh, &recalled[..]) } else { (needed, &[][..]) };
+        reductions.iter().for_each(|step| emit!(self, "var terms{step} = array<f32, {width}>();"));
         let results = job.program.results();
         let array = |write: usize| {
             let ty = type_name(job.program.types()[results[write].index()]);
@@ -251,31 +286,51 @@ impl Printer<'_> {
         for &step in steps {
             let fetched = self.early_read(step).map(|read| self.fetched(step, read));
             emit!(self, "let v{step} = {};", fetched.unwrap_or_else(|| self.value(step)));
-            if is_held && form.passes.iter().any(|pass| pass.recalled.contains(&step)) {
+            if keeps && form.passes.iter().any(|pass| pass.recalled.contains(&step)) {
                 emit!(self, "kept{step}[c][e] = v{step};");
             }
         }
         for &step in reductions {
             for input in self.step(step).inputs() {
-                let join = format!("v{step} = {}(v{step}, v{});", self.joiner(step), input.index());
-                emit!(self, "{}", self.inside(join));
+                let term = self.masked(&format!("v{}", input.index()), self.identity(step));
+                emit!(self, "terms{step}[e] = {term};");
             }
         }
         writes.iter().for_each(|&w| emit!(self, "out{w}[e] = v{};", results[w].index()));
         emit!(self, "}}");
         writes.iter().for_each(|&write| self.store(write, &array(write)));
-        emit!(self, "}}\n}}");
+        for &step in reductions {
+            let part = match self.step(step) {
+                Step::Reduce(Reduction::Max, _) => format!("largest(terms{step})"),
+                _ => Vec::from_iter((0..width).map(|e| format!("terms{step}[{e}]"))).join(" + "),
+            };
+            emit!(self, "let before{step} = v{step};\nlet part{step} = {part};");
+            emit!(self, "v{step} = {}(before{step}, part{step});", self.joiner(step));
+        }
+        if let Some(summary) = form.summary().filter(|_| index == 0) {
+            self.summarise_chunk(summary);
+        }
     }
 
     fn store(&mut self, write: usize, array: &str) {
         let (reads, width) = (self.form.job.reads.len(), self.form.width);
         let number = reads + write;
         let [chunk, element] = ["column", "(column + e)"].map(|column| self.offset(number, column));
-        let each = self.inside(format!("write{number}({element}, out{write}[e]);"));
+        let mut each = format!("write{number}({element}, out{write}[e]);");
+        if self.form.is_ragged {
+            each = format!("if ({IS_INSIDE}) {{\n{each}\n}}");
+        }
+        let whole = format!("store{number}({chunk}, out{write});");
         match self.form.routes[number] {
-            Route::Vector => {
-                self.whole_or_each(&chunk, &format!("store{number}({chunk}, out{write});"), &each);
+            _ if self.form.is_staged => self.stage(write),
+            Route::Vector if self.form.is_ragged => {
+                let (all, row) = (self.all_inside(), self.offset(number, "0u"));
+                let old =
+                    if self.form.alternates { format!(", old{number}") } else { String::new() };
+                emit!(self, "if (inside == {all} && ({row}) % {width}u == skew) {{\n{whole}");
+                emit!(self, "}} else {{\nmend{number}({chunk}, out{write}, inside{old});\n}}");
             }
+            Route::Vector => emit!(self, "{whole}"),
             Route::Paired { odd, .. } if odd == number => {}
             Route::Paired { odd, .. } => {
                 let (other, half) = (odd - reads, width / 2);

@@ -1,39 +1,26 @@
-//! Prints a kernel around its passes: finding the row, and joining a team's results.
+//! Prints the start of a kernel, which finds its row, and the parts of a product's.
 
 use super::Form;
-use super::passes::is_written_once_a_row;
-use super::points::{Printer, emit, type_name};
+use super::points::{Printer, emit};
 use super::words::{HEADER, Line};
-use crate::backend::fusion::{Level, Reduction, Step};
+use crate::backend::fusion::{Level, Step};
 use crate::ir::Dialect;
 
 const SEAT: &str = "\
-var row_block = block;
-if (segments > 1u) {
-row_block = block / segments;
+var place = block;
+if (block < mirror) {
+place = mirror - 1u - block;
 }
-let segment = block - row_block * segments;
+var row_block = place;
+if (segments > 1u) {
+row_block = place / segments;
+}
+let segment = place - row_block * segments;
 let lane = (thread >> lane_shift) & (team - 1u);
-let row = row_block * block_rows + ((thread >> row_shift) & (block_rows - 1u));
+let seat = row_block * block_rows + ((thread >> row_shift) & (block_rows - 1u));
+let row = first_row + row_step * seat;
 var is_mine = row < rows;
 var rest = min(row, rows - 1u);";
-
-/// Gives every thread of a team the same `VALUE`: by shuffles, and then eight cells at a time.
-const JOIN: &str = "\
-for (var hop = 1u << lane_shift; hop < min(team << lane_shift, wave); hop *= 2u) {
-VALUE = JOINER(VALUE, shuffle(VALUE, hop));
-}
-for (var hop = max(1u << lane_shift, wave); hop < (team << lane_shift); hop *= 8u) {
-barrier();
-cells[thread] = VALUE;
-barrier();
-let reach = min(8u * hop, team << lane_shift);
-let cell = thread & ~(reach - hop);
-VALUE = cells[cell];
-for (var other = hop; other < reach; other += hop) {
-VALUE = JOINER(VALUE, cells[cell + other]);
-}
-}";
 
 impl Form<'_> {
     /// The body of an elementwise or row kernel. The dialect prints constants and parameters.
@@ -42,9 +29,12 @@ impl Form<'_> {
             printer.header();
             emit!(printer, "{SEAT}");
             printer.locate(self.job.column_axes);
-            printer.skew();
+            if self.is_ragged {
+                printer.skew();
+            }
             printer.row_steps(0);
-            emit!(printer, "let end = min(chunks, (segment + 1u) * span) * u32(is_mine);");
+            let chunks = if self.is_ragged { "own_chunks" } else { "chunks" };
+            emit!(printer, "let end = min({chunks}, (segment + 1u) * span) * u32(is_mine);");
             if self.holds && self.streams {
                 let is_whole = format!("last_pass - first_pass == {}u", self.passes.len() - 1);
                 emit!(printer, "if ({is_whole} && span <= team * {}u) {{", self.held);
@@ -57,6 +47,7 @@ impl Form<'_> {
             } else {
                 printer.streamed_row();
             }
+            self.staged_port().into_iter().for_each(|port| printer.write_staged(port));
         })
     }
 
@@ -86,18 +77,41 @@ impl Form<'_> {
         })
     }
 
+    /// Fetches what the [`epilogue`](Self::epilogue) will read for one chunk, into `fetched`.
+    pub fn epilogue_fetches(&self, dialect: &dyn Dialect) -> String {
+        self.print(dialect, |printer| {
+            let loads = printer.open_epilogue();
+            loads.iter().for_each(|&(step, read)| printer.fetch(step, read));
+            for (nth, word) in self.fetched(&loads).enumerate() {
+                emit!(printer, "fetched[{nth}] = {word};");
+            }
+            emit!(printer, "}}\n}}");
+        })
+    }
+
     /// Finishes the chunk numbered `start` in one `row` of a product, whose sums are in `product`.
-    /// It changes `at`.
+    /// It changes `at`, as the fetches do.
     pub fn epilogue(&self, dialect: &dyn Dialect) -> String {
         self.print(dialect, |printer| {
-            for number in 0..self.routes.len() - 2 {
-                emit!(printer, "at[{number}] += row * {};", self.word(Line::Axis(1), number));
+            let loads = printer.open_epilogue();
+            for (nth, word) in self.fetched(&loads).enumerate() {
+                emit!(printer, "{word} = fetched[{nth}];");
             }
-            emit!(printer, "var is_mine = true;");
-            printer.row_steps(0);
-            emit!(printer, "let team = 1u;\nlet end = start + u32(is_mine);");
-            printer.pass(0, true);
+            printer.compute_chunk(0, false);
+            emit!(printer, "}}\n}}");
         })
+    }
+
+    fn fetched(&self, loads: &[(usize, usize)]) -> impl Iterator<Item = String> {
+        loads.iter().flat_map(|&(step, read)| {
+            (0..self.raw_words(read)).map(move |word| format!("raw{step}[0][{word}]"))
+        })
+    }
+
+    /// A length that is enough for the array `fetched`.
+    pub fn fetched_words(&self) -> usize {
+        let words = self.passes[0].needed.iter().map(|&step| self.step_words(step));
+        words.sum::<usize>().max(1)
     }
 
     /// The length of the array `at`.
@@ -107,7 +121,8 @@ impl Form<'_> {
 
     fn print(&self, dialect: &dyn Dialect, print: impl FnOnce(&mut Printer<'_>)) -> String {
         let levels = self.job.levels();
-        let mut printer = Printer { form: self, dialect, levels, text: String::new() };
+        let mut printer =
+            Printer { form: self, dialect, levels, held: self.held, text: String::new() };
         print(&mut printer);
         let (mut depth, mut indented) = (1, String::new());
         for line in printer.text.lines() {
@@ -120,6 +135,19 @@ impl Form<'_> {
 }
 
 impl Printer<'_> {
+    fn open_epilogue(&mut self) -> Vec<(usize, usize)> {
+        let form = self.form;
+        for number in 0..form.routes.len() - 2 {
+            emit!(self, "at[{number}] += row * {};", form.word(Line::Axis(1), number));
+        }
+        emit!(self, "var is_mine = true;");
+        self.row_steps(0);
+        emit!(self, "let team = 1u;\nlet end = start + u32(is_mine);");
+        let loads = self.declare_loads(&form.passes[0].needed);
+        self.open_chunk();
+        loads
+    }
+
     fn header(&mut self) {
         for (name, place) in HEADER.iter().zip(self.form.parameters().count()..) {
             emit!(self, "let {name} = call_word({place}u);");
@@ -147,22 +175,8 @@ impl Printer<'_> {
             .for_each(|n| emit!(self, "at[{n}] += rest * {};", form.word(Line::Outermost, n)));
     }
 
-    /// How far a ragged row starts into its first chunk. Writes gain most from being aligned.
-    fn skew(&mut self) {
-        let (form, width) = (self.form, self.form.width);
-        let leader = form
-            .ports()
-            .filter(|port| port.words.is_some())
-            .max_by_key(|port| (port.is_written, port.words, std::cmp::Reverse(port.number)));
-        if let Some(leader) = leader.filter(|_| form.is_ragged) {
-            emit!(self, "let skew = at[{}] % {width}u;", leader.number);
-            emit!(self, "let columns = {};", form.size(0));
-            emit!(self, "let whole_end = columns - min(columns, {}u);", width - 1);
-        }
-    }
-
     /// The steps that hold for the whole row, and are known once `stage` passes have ended.
-    fn row_steps(&mut self, stage: usize) {
+    pub(super) fn row_steps(&mut self, stage: usize) {
         let form = self.form;
         for (step, own) in form.job.program.stages().into_iter().enumerate() {
             let is_reduction = matches!(self.step(step), Step::Reduce(..));
@@ -175,111 +189,6 @@ impl Printer<'_> {
                 let (index, size) =
                     (self.table_index(read, index), form.word(Line::DepthSize, read));
                 emit!(self, "is_mine = is_mine && {index} < {size};");
-            }
-        }
-    }
-
-    fn identity(&self, step: usize) -> &'static str {
-        match self.step(step) {
-            Step::Reduce(Reduction::Max, _) => "from_f32(lowest, 0u)",
-            _ => "from_f32(0u, 0u)",
-        }
-    }
-
-    fn start_reductions(&mut self, reductions: &[usize]) {
-        reductions.iter().for_each(|&step| emit!(self, "var v{step} = {};", self.identity(step)));
-    }
-
-    fn join_reductions(&mut self, reductions: &[usize]) {
-        for &step in reductions {
-            let join = JOIN.replace("VALUE", &format!("v{step}"));
-            emit!(self, "{}", join.replace("JOINER", self.joiner(step)));
-        }
-    }
-
-    /// A reduction's result from the part of the row numbered `slot`.
-    fn partial(&self, step: usize) -> String {
-        let all = || self.form.passes.iter().flat_map(|pass| &pass.reductions);
-        let nth = all().take_while(|&&other| other != step).count();
-        format!("partials[(row * {}u + {nth}u) * slots + slot]", all().count())
-    }
-
-    /// Joins this thread's share of a row's partial results, each of which `read` gives.
-    fn join_partials(&mut self, reductions: &[usize], read: fn(&str) -> String) {
-        emit!(self, "for (var slot = lane; slot < slots; slot += team) {{");
-        for &step in reductions {
-            emit!(self, "v{step} = {}(v{step}, {});", self.joiner(step), read(&self.partial(step)));
-        }
-        emit!(self, "}}");
-    }
-
-    /// Joins the results of the blocks that hold one row.
-    fn exchange(&mut self, reductions: &[usize]) {
-        emit!(self, "if (slots > 1u) {{\nif (lane == 0u) {{\nlet slot = segment;");
-        reductions.iter().for_each(|&step| emit!(self, "offer({}, v{step});", self.partial(step)));
-        emit!(self, "}}");
-        reductions.iter().for_each(|&step| emit!(self, "v{step} = {};", self.identity(step)));
-        self.join_partials(reductions, |partial| format!("awaited({partial})"));
-        self.join_reductions(reductions);
-        emit!(self, "}}");
-    }
-
-    fn held_row(&mut self) {
-        let form = self.form;
-        for (step, &ty) in form.job.program.types().iter().enumerate() {
-            if form.passes.iter().any(|pass| pass.recalled.contains(&step)) {
-                let chunk = format!("array<{}, {}>", type_name(ty), form.width);
-                emit!(self, "var kept{step} = array<{chunk}, {}>();", form.held);
-            }
-        }
-        emit!(self, "let start = segment * span + lane;");
-        for (index, pass) in form.passes.iter().enumerate() {
-            self.start_reductions(&pass.reductions);
-            self.pass(index, true);
-            self.join_reductions(&pass.reductions);
-            if form.waits && !pass.reductions.is_empty() {
-                self.exchange(&pass.reductions);
-            }
-            self.row_steps(index + 1);
-        }
-        self.row_writes();
-    }
-
-    fn streamed_row(&mut self) {
-        let form = self.form;
-        for (index, pass) in form.passes.iter().enumerate() {
-            self.start_reductions(&pass.reductions);
-            emit!(self, "if (first_pass <= {index}u) {{");
-            let turn = format!("start += team * {}u", form.held);
-            emit!(self, "for (var start = segment * span + lane; start < end; {turn}) {{");
-            self.pass(index, false);
-            emit!(self, "}}");
-            if pass.reductions.is_empty() {
-                emit!(self, "}}");
-                break;
-            }
-            emit!(self, "}} else if (is_mine) {{");
-            self.join_partials(&pass.reductions, str::to_owned);
-            emit!(self, "}}");
-            self.join_reductions(&pass.reductions);
-            emit!(self, "if (last_pass == {index}u) {{\nif (is_mine && lane == 0u) {{");
-            emit!(self, "let slot = first_slot + segment;");
-            pass.reductions
-                .iter()
-                .for_each(|&step| emit!(self, "{} = v{step};", self.partial(step)));
-            emit!(self, "}}\nreturn;\n}}");
-            self.row_steps(index + 1);
-        }
-        self.row_writes();
-    }
-
-    fn row_writes(&mut self) {
-        let job = self.form.job;
-        for (write, result) in job.program.results().iter().enumerate() {
-            if is_written_once_a_row(job, write) {
-                let number = job.reads.len() + write;
-                emit!(self, "if (is_mine && lane + segment + first_slot == 0u) {{");
-                emit!(self, "write{number}(at[{number}], v{});\n}}", result.index());
             }
         }
     }

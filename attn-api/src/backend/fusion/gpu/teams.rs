@@ -1,10 +1,13 @@
 //! Shares a piece's rows among threads and blocks.
 
-use super::form::Route;
+use super::ports::Route;
+use super::ragged::LEAST_TEAM;
 use super::{Form, Room};
 
 /// Rows side by side in a block whose neighbouring threads take neighbouring rows.
 const ROWS_ACROSS: usize = 32;
+/// An elementwise team is halved to spare idle threads only while it stays this large.
+const SMALLEST_SPARING_TEAM: usize = 32;
 /// Every block of a split row adds up this many partial results, at most.
 const MOST_SEGMENTS: usize = 1024;
 
@@ -22,13 +25,18 @@ pub(super) struct Teams {
     pub(super) waits: bool,
 }
 
-/// The smallest team that holds a row and still reads whole sectors of memory.
-pub(super) fn holding(chunks: usize, held: usize, width: usize) -> usize {
-    let least = if width > 2 { 4 } else { 8 };
-    chunks.div_ceil(held).max(least.min(chunks)).next_power_of_two()
-}
-
 impl Form<'_> {
+    /// The smallest team that holds a row and still reads whole sectors of memory.
+    pub(super) fn holding(&self, chunks: usize) -> usize {
+        let least = match self.width {
+            _ if self.is_staged => 1,
+            1 | 2 => 8,
+            // Each thread should still have about three chunks.
+            _ => 1 << (chunks / 3).clamp(if self.is_ragged { LEAST_TEAM } else { 2 }, 8).ilog2(),
+        };
+        chunks.div_ceil(self.held).max(least.min(chunks)).next_power_of_two()
+    }
+
     /// An axis of the rows along which an access is contiguous that is not so along the columns.
     pub(super) fn crossing_axis(&self) -> Option<usize> {
         let job = self.job;
@@ -50,10 +58,16 @@ impl Form<'_> {
     ) -> Teams {
         let (usual, largest) = (self.threads[0], self.threads[self.threads.len() - 1]);
         let crosses = self.crossing_axis().is_some();
-        let holding = holding(chunks, self.held, self.width);
+        let holding = self.holding(chunks);
         if !self.reduces() {
             // In a transposition, a warp should cover a sector's worth of rows and of columns.
-            let team = holding.min(if crosses { (8 / self.width).max(2) } else { usual });
+            let mut team = holding.min(if crosses { (8 / self.width).max(2) } else { usual });
+            // Smaller teams leave fewer threads idle at the end of a row.
+            while team > SMALLEST_SPARING_TEAM
+                && 4 * chunks.next_multiple_of(team * self.held) > 5 * chunks
+            {
+                team /= 2;
+            }
             let span = team * self.held;
             let segments = chunks.div_ceil(span);
             return Teams { threads: usual, team, is_across: false, segments, span, waits: false };

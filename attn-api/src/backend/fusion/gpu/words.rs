@@ -25,6 +25,11 @@ macro_rules! header {
 header! {
     rank,
     rows,
+    /// The launch takes every so-manyth row from the first.
+    row_step,
+    first_row,
+    /// The blocks, if they take their work from the last to the first, and otherwise 0.
+    mirror,
     chunks,
     team,
     block_rows,
@@ -49,6 +54,8 @@ header! {
 #[derive(Clone, Copy)]
 pub(super) enum Line {
     Origin,
+    /// The elements in the window.
+    Span,
     /// The depth's last index and its stride, and the start and size of this launch's part of it.
     DepthLast,
     DepthStride,
@@ -81,7 +88,8 @@ impl Form<'_> {
             Line::DepthStart => 3,
             Line::DepthSize => 4,
             Line::Outermost => 5,
-            Line::Axis(axis) => 6 + axis,
+            Line::Span => 6,
+            Line::Axis(axis) => 7 + axis,
         };
         self.parameters().count() + HEADER.len() + line * self.line_words() + number
     }
@@ -103,5 +111,10 @@ impl Form<'_> {
     /// to 16 bytes, and sets this word to the elements from there to the start of the port's window.
     pub fn origin_word(&self, port: usize) -> usize {
         self.place(Line::Origin, port)
+    }
+
+    /// The word that holds the length of a port's window.
+    pub fn span_word(&self, port: usize) -> usize {
+        self.place(Line::Span, port)
     }
 }
