@@ -9,6 +9,7 @@ mod calls;
 mod candle;
 mod constraints;
 mod formulas;
+mod kernels;
 mod patterns;
 mod random;
 mod support;
