@@ -80,13 +80,19 @@ DEVICE void weigh_tile(float (&out)[8 * VALUE_STEPS], const float (&s)[SCORES], 
     }
 }
 
+DEVICE void clear_inactive_heads(const Params& p) {
+#if HAS_HEADS
+    clear_share(p, WARPS * blockIdx.x + threadIdx.x / 32, WARPS * gridDim.x);
+#endif
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 forward(const __grid_constant__ Params p, const __grid_constant__ Expression expression) {
     extern __shared__ __align__(128) char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     prefetch_page_tables(p);
     const Item item = find_item(p, blockIdx.x);
-    if (IS_UPDATABLE && item.rows == 0) return;
+    if (IS_UPDATABLE && item.rows == 0) return clear_inactive_heads(p);
     const int warp = uniform(threadIdx.x / 32), team = warp / TEAM_WARPS, slice = warp % VALUE_WARPS;
     const int first_row = warp % TEAM_WARPS / VALUE_WARPS * 16;
 
@@ -100,6 +106,9 @@ forward(const __grid_constant__ Params p, const __grid_constant__ Expression exp
         loader.copy(shared_address(shared.stages[team][stage]), found[0]);
         UNROLL for (int n = 0; n < STAGES; ++n) found[n] = found[n + 1];
     }
+
+    // This costs nothing while the first tiles are on their way, and a launch of its own would.
+    clear_inactive_heads(p);
 
     Softmax softmax;
     softmax.start(p, expression, item, first_row);

@@ -89,12 +89,16 @@ impl Kernel for Forward {
         let params = self.params(&mut call, workspace)?;
         let expression = queue.expression(call.problem(), call.tensors(), std::iter::empty())?;
 
-        let parts = || self.parts.iter().zip(&self.layout.launches);
-        if !parts().any(|(part, launches)| part.clears_heads(launches)) {
-            self.parts[0].clear_heads(queue, &params)?;
+        // Only the longest sequences' kernel is sure to have blocks enough for the whole output.
+        let longest = self.parts.len() - 1;
+        if !self.parts[longest].clears_heads(&self.layout.launches[longest]) {
+            self.parts[longest].clear_heads(queue, &params)?;
         }
-        parts()
-            .try_for_each(|(part, launches)| part.run(queue, &call, launches, params, &expression))
+        let mut parts = self.parts.iter().zip(&self.layout.launches).enumerate();
+        parts.try_for_each(|(index, (part, launches))| {
+            let cleared_strips = if index == longest { params.cleared_strips } else { 0 };
+            part.run(queue, &call, launches, Params { cleared_strips, ..params }, &expression)
+        })
     }
 
     fn update(&mut self, problem: &Problem) -> Result<Update> {

@@ -162,9 +162,9 @@ impl Part {
         Ok((launches, most_splits))
     }
 
-    /// Whether spare warps of the main kernel zero the inactive heads.
+    /// Whether the main kernel can zero the inactive heads, with warps that would be waiting.
     pub(super) fn clears_heads(&self, launches: &Launches) -> bool {
-        self.family() == Family::Wgmma && launches.main.count > 0
+        matches!(self.family(), Family::Wgmma | Family::Decode) && launches.main.count > 0
     }
 
     pub(super) fn clear_heads(&self, queue: &Queue, params: &Params) -> Result<()> {

@@ -28,9 +28,18 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let column = 1u + min(quad, (call.value_size - 1u) / 4u);
 
     var joined = Part(LOWEST, 0.0, vec4(0.0));
-    for (var slot = item.first + thread / MERGE_QUADS; slot < item.end; slot += LANES) {
-        let at = partial_row(slot, row);
-        joined = join(joined, Part(partials[at].x, partials[at].y, partials[at + column]));
+    for (var slot = item.first + thread / MERGE_QUADS; slot < item.end; slot += 4u * LANES) {
+        // All loads first, so that they are in flight together.
+        var loaded: array<Part, 4>;
+        for (var n = 0u; n < 4; n++) { // unroll
+            let at = partial_row(min(slot + n * LANES, item.end - 1u), row);
+            loaded[n] = Part(partials[at].x, partials[at].y, partials[at + column]);
+        }
+        for (var n = 0u; n < 4; n++) { // unroll
+            if slot + n * LANES < item.end {
+                joined = join(joined, loaded[n]);
+            }
+        }
     }
     parts[thread] = joined;
     workgroupBarrier();

@@ -112,8 +112,11 @@ impl Planner<'_> {
                 ("v_scales", scales(1)),
             ]);
             let merge_grid = [problem.value_size().div_ceil(4 * MERGE_QUADS), rows];
+            // A main loop that is not given the results need not wait for inactive heads to be filled.
+            let are_all_split = work.items.iter().all(|item| item.slot.is_some());
+            let own = &tensors[if are_all_split { results(problem).len() } else { 0 }..];
             let steps = vec![
-                planner.step(variant.clone(), &tensors).with_grid([shape.slices, 1]),
+                planner.step(variant.clone(), own).with_grid([shape.slices, 1]),
                 planner.step(Variant::merge_splits(problem), &tensors).with_grid(merge_grid),
             ];
             let listing = planner.listing(&work, shape);
