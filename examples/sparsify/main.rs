@@ -162,7 +162,7 @@ fn read_tokens(
         .with_context(|| format!("cannot read {name}"))?;
     let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!is_damaged, "{name} is not {} text; save it as UTF-8", encoding.name());
-    let text = text.lines().collect::<Vec<_>>().join("\n");
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let encoded = tokenizer.encode(text, true).map_err(Error::from_boxed)?;
     ensure!(encoded.len() >= count, "{name} has {} tokens, but --tokens is {count}", encoded.len());
     Ok(encoded.get_ids()[..count].into())

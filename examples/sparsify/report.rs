@@ -194,7 +194,7 @@ impl fmt::Display for Results {
             let rise = rise.map_or(String::new(), |rise| format!("{rise:+.2}%"));
             let worst = point.worst.map_or(String::new(), |worst| format!("{worst:.3}"));
             let speed_up = share.map_or(String::new(), |share| format!("{:.2}", share.recip()));
-            let digits = if series.baseline() == Series::DenseDecode { 2 } else { 0 };
+            let digits = if series.baseline() == Series::DenseDecode { 2 } else { 1 };
             let [time, estimate] = [point.seconds, point.estimate].map(|seconds| {
                 seconds.map_or(String::new(), |seconds| format!("{:.digits$}", 1e3 * seconds))
             });

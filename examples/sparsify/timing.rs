@@ -85,11 +85,11 @@ impl Study {
         let mut states = Vec::new();
         for (_, sparsity) in &*points {
             let own = (0..layers.len()).map(|index| sparsity.prepare(backend, index));
-            states.push(own.collect::<Result<Vec<_>>>()?);
+            states.push((own.collect::<Result<Vec<_>>>()?, PlanCache::new(NonZeroUsize::MIN)));
         }
-        let (mut plans, mut seen) = (PlanCache::new(NonZeroUsize::MIN), 0);
+        let mut seen = 0;
         for token in (0..count).map(|index| (2 * index + 1) * tokens / (2 * count)) {
-            for ((point, _), own) in points.iter_mut().zip(&mut states) {
+            for ((point, _), (own, plans)) in points.iter_mut().zip(&mut states) {
                 for (layer, (attention, selector)) in layers.iter_mut().zip(&mut *own) {
                     let ([q, k], _) = layer.tensors(seen..token)?;
                     selector
