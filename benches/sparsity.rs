@@ -31,6 +31,9 @@ const ROWS: [&str; 7] = [
     "4+256",
 ];
 const BLOCK: usize = 128;
+/// The calls that are timed as one, to show decode without the clock's and the flush's fixed costs.
+const LAYERS: usize = 8;
+const WARM_UP: Duration = Duration::from_millis(400);
 
 /// What one kind of device is given.
 struct Sizes {
@@ -53,7 +56,14 @@ const CPU: Sizes = Sizes {
 
 const GPU: Sizes = Sizes {
     fitted: &[[1, 16, 4, 16384, 16384, 128], [16, 32, 8, 1, 4096, 128], [8, 16, 4, 1, 32768, 128]],
-    unseen: &[[2, 32, 8, 6144, 6144, 128], [64, 32, 8, 1, 8192, 128], [5, 24, 6, 1, 12000, 128]],
+    unseen: &[
+        [2, 32, 8, 6144, 6144, 128],
+        [3, 12, 4, 5000, 5000, 64],
+        [64, 32, 8, 1, 8192, 128],
+        [5, 24, 6, 1, 12000, 128],
+        [6, 20, 20, 1, 6000, 128],
+        [12, 16, 2, 1, 24000, 64],
+    ],
     top_mass: [1, 16, 16, 32768, 32768, 128],
     top_pages: [8, 32, 8, 1, 32768, 128],
     turns: [[3, 3], [3, 7]],
@@ -140,6 +150,7 @@ impl Bench {
         (shape, candidates): (Shape, usize),
         mut call: impl FnMut(&mut Data, usize, usize) -> Result<()>,
     ) -> Result<Vec<f64>> {
+        self.warm_up()?;
         let ([turns, calls], mut times) = (self.turns(shape), vec![Vec::new(); candidates]);
         for candidate in (0..turns).flat_map(|_| 0..candidates) {
             let mut earlier = times[candidate].len();
@@ -155,12 +166,12 @@ impl Bench {
         Ok(times.into_iter().map(median).collect())
     }
 
-    /// An idle GPU takes a while to raise its clock.
+    /// Under Vulkan a GPU lowers its clock after a second of light work, such as planning.
     fn warm_up(&mut self) -> Result<()> {
         let (causal, shape) = (Attention::new().causal(), self.sizes.fitted[0]);
         let mut plan = causal.plan(&self.backend, self.data.tensors(shape, 0, 0)?.1)?;
         let start = Instant::now();
-        while start.elapsed() < Duration::from_secs(2) {
+        while start.elapsed() < WARM_UP {
             self.backend.time(3, &mut || plan.run(&causal, self.data.tensors(shape, 0, 0)?.1))?;
         }
         Ok(())
@@ -180,11 +191,15 @@ impl Bench {
             let plan = attention.plan(&self.backend, self.data.tensors(shape, 0, 0)?.1)?;
             plans.push((attention, plan));
         }
-        let mut layer = 0;
-        let times = self.time((shape, plans.len()), |data, candidate, _| {
-            let (attention, plan) = &mut plans[candidate];
-            layer += 1;
-            plan.run(attention, data.tensors(shape, layer, 0)?.1)
+        // In decode, the first two tables come again with their layers back to back.
+        let (mut layer, count) = (0, plans.len());
+        let again = if shape[3] == 1 { 2 } else { 0 };
+        let times = self.time((shape, count + again), |data, candidate, _| {
+            let (attention, plan) = &mut plans[candidate % count];
+            (0..if candidate < count { 1 } else { LAYERS }).try_for_each(|_| {
+                layer += 1;
+                plan.run(attention, data.tensors(shape, layer, 0)?.1)
+            })
         })?;
 
         println!("\nHead tables, {shape:?}");
@@ -199,10 +214,16 @@ impl Bench {
         }
         let mean = errors.iter().sum::<f64>() / (errors.len() - 1) as f64;
         let (worst, half) = (errors.into_iter().fold(0.0, f64::max), times[0] / times[1]);
+        let in_a_row = match times[count..] {
+            [dense, half] => format!(" ({:.2}x over {LAYERS} layers)", dense / half),
+            _ => String::new(),
+        };
         self.summary.push(format!(
-            "{:7} {:32} half the heads off {half:.2}x; estimate ({origin}) off by {mean:.1}%, at worst {worst:.1}%",
+            "{:7} {:30} dense {:.0} µs; half the heads off {half:.2}x{in_a_row}; \
+             estimate ({origin}) off by {mean:.1}%, at worst {worst:.1}%",
             stage(shape),
             format!("{shape:?}"),
+            times[0],
         ));
         Ok(())
     }
@@ -249,7 +270,7 @@ impl Bench {
             most = most.max(share);
         }
         let (stage, shape) = (stage(shape), format!("{shape:?}"));
-        self.summary.push(format!("{stage:7} {shape:32} selection at most {most:.1}% of dense"));
+        self.summary.push(format!("{stage:7} {shape:30} selection at most {most:.1}% of dense"));
         Ok(())
     }
 }
@@ -276,7 +297,6 @@ fn main() -> Result<()> {
     let Sizes { fitted, unseen, top_mass, top_pages, .. } = sizes;
     let mut bench = Bench { backend, sizes, data, summary: Vec::new() };
 
-    bench.warm_up()?;
     fitted.iter().try_for_each(|&shape| bench.compare_heads(shape, "fitted"))?;
     unseen.iter().try_for_each(|&shape| bench.compare_heads(shape, "unseen"))?;
     let (mass, pages) = (|share| Selection::top_mass(share, BLOCK), Selection::top_pages);

@@ -101,7 +101,8 @@ impl Part {
             None if problem.is_uniform() => problem.sequences().len() * problem.longest_kv_len(),
             None => problem.sequences().map(|sequence| sequence.kv_len()).sum(),
         };
-        let key_bytes = problem.kv_heads() * problem.key_bytes();
+        let read_heads = (0..problem.kv_heads()).filter(|&head| problem.is_kv_active(head));
+        let key_bytes = read_heads.count() * problem.key_bytes();
         Ok(Self {
             evicts_first: keys.saturating_mul(key_bytes) <= MOST_BYTES_EVICTED_FIRST,
             sharing,
