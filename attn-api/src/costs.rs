@@ -22,7 +22,7 @@ pub struct TileCosts {
     /// The same for each key and feature of the longest part.
     pub serial_feature: f32,
 
-    /// Picoseconds of the whole device's work for each feature of a tile's keys.
+    /// Picoseconds of the whole device's work for each feature of a key that is read.
     pub key_feature: f32,
     /// The same for each score.
     pub score: f32,
@@ -32,6 +32,8 @@ pub struct TileCosts {
     pub masked_score: f32,
     /// The same for each feature of an item's rows, to start and finish them.
     pub row_feature: f32,
+    /// The same for each feature of an item, whatever its rows: the wait for its first keys.
+    pub item_feature: f32,
     /// The same for each element that is zeroed.
     pub zeroed_element: f32,
 }
@@ -54,6 +56,7 @@ impl TileCosts {
         score_feature: 0.0,
         masked_score: 0.0,
         row_feature: 0.0,
+        item_feature: 0.0,
         zeroed_element: 0.0,
     };
 }

@@ -1,6 +1,7 @@
 use std::fmt;
 
 use crate::backend::Problem;
+use crate::costs::TileCosts;
 use crate::{Error, Result, limits};
 
 /// Optional demands on how a problem is run. They never change its meaning.
@@ -222,7 +223,7 @@ pub struct Choice {
     family: &'static str,
     reason: String,
     tile: Option<(usize, usize)>,
-    costs: crate::TileCosts,
+    costs: TileCosts,
     splits: usize,
     shared_memory: usize,
     is_deterministic: bool,
@@ -238,7 +239,7 @@ impl Choice {
             family,
             reason,
             tile: None,
-            costs: crate::TileCosts::default(),
+            costs: TileCosts::default(),
             splits: 1,
             shared_memory: 0,
             is_deterministic: false,
@@ -255,14 +256,14 @@ impl Choice {
 
     /// Records what the kernel spends beside its products.
     #[doc(hidden)]
-    pub fn with_costs(mut self, costs: crate::TileCosts) -> Self {
+    pub fn with_costs(mut self, costs: TileCosts) -> Self {
         self.costs = costs;
         self
     }
 
     /// What the kernel spends beside its products.
     #[doc(hidden)]
-    pub fn costs(&self) -> crate::TileCosts {
+    pub fn costs(&self) -> TileCosts {
         self.costs
     }
 

@@ -1,5 +1,6 @@
 //! What attn-kit's own crates share. It is no part of the API, and may change in any release.
 
+pub use crate::costs::TileCosts;
 use crate::{Error, Result, limits};
 
 /// Refuses a `value` past its `limit`.

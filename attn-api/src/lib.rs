@@ -45,8 +45,6 @@ pub use backend::contract::AttentionBackend;
 pub use backend::features::{Feature, Features};
 pub use cache::{CacheConfig, KvCache, SequenceId, Step};
 pub use copy::{CopyPlan, PageCopy, copy_pages};
-#[doc(hidden)]
-pub use costs::TileCosts;
 pub use dtype::{DType, Element, F8E4M3};
 pub use error::{Error, Result};
 pub use gradients::Gradients;

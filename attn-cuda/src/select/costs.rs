@@ -1,6 +1,6 @@
 //! What the forward kernels' times are made of, fitted to head tables on Hopper.
 
-use attn_api::TileCosts;
+use attn_api::internal::TileCosts;
 
 use super::{Family, Selection};
 
@@ -10,27 +10,27 @@ impl Selection {
         if self.variant.family == Family::Decode {
             // A few blocks can take all the memory's bandwidth, so there are no waves.
             return TileCosts {
-                call: if has_mask { 7.2 } else { 6.0 },
-                clear: 3.3,
-                split: 3.9,
-                merged_feature: 48.0,
-                key_feature: 0.51,
-                masked_score: 0.92,
-                row_feature: 11.0,
+                call: if has_mask { 9.5 } else { 8.2 },
+                split: 1.1,
+                merged_feature: 16.0,
+                serial_feature: 5.7,
+                key_feature: 0.63,
+                masked_score: 1.3,
+                row_feature: 3.8,
+                item_feature: 34.0,
                 ..TileCosts::FREE
             };
         }
         // A mask costs registers, and so gets a smaller tile.
-        let (score, score_feature) = if has_mask { (0.459, 0.00083) } else { (0.252, 0.00137) };
+        let (score, score_feature) = if has_mask { (0.607, 0.00066) } else { (0.356, 0.00136) };
         TileCosts {
             workers: multiprocessors,
-            call: 9.6,
-            clear: 5.7,
-            merged_feature: 490.0,
+            call: 4.0,
+            clear: 5.5,
+            split: 7.3,
             score,
             score_feature,
-            masked_score: 0.52,
-            row_feature: 0.35,
+            masked_score: 0.87,
             ..TileCosts::FREE
         }
     }

@@ -4,10 +4,11 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Add;
 
+use attn_api::Result;
 use attn_api::backend::Problem;
-use attn_api::{Result, TileCosts};
+use attn_api::internal::TileCosts;
 
-use crate::schedule::{Schedule, Splitting, Tiling};
+use crate::schedule::Schedule;
 
 /// The least share of the modelled work that a measured time is taken to show. A dense call that
 /// is nearly all waiting says little about the device's speed.
@@ -31,19 +32,23 @@ impl Time {
         let (tiling, items) = (schedule.tiling(), schedule.items());
         let features = (problem.head_size() + problem.value_size()) as f64;
         let tile_rows = tiling.rows().min(problem.longest_rows() * tiling.folded_heads());
-        let [of_rows, of_scores] = computed_shares(problem, schedule, tile_rows, costs)?;
-        let (rows, keys) = (tile_rows as f64, tiling.keys() as f64);
+        let [of_rows, of_scores, of_keys] = computed_shares(problem, schedule, tile_rows, costs)?;
+        let (rows, keys, workers) = (tile_rows as f64, tiling.keys() as f64, costs.workers as f64);
 
         let score = f64::from(costs.score) + f64::from(costs.score_feature) * features;
-        let tile = keys * (f64::from(costs.key_feature) * features + rows * of_scores * score);
+        let read = of_keys * f64::from(costs.key_feature) * features;
+        let tile = keys * (read + rows * of_scores * score);
         let mask = keys * rows * of_rows * f64::from(costs.masked_score);
-        let start = rows * of_rows * features * f64::from(costs.row_feature);
+        let start = rows * of_rows * f64::from(costs.row_feature) + f64::from(costs.item_feature);
         let longest = items.iter().map(|item| item.tiles()).max().unwrap_or(0).max(1);
+        // An item gets a part for each whole share of the work that it holds.
+        let share = (longest as f64 / splits as f64).min(schedule.tiles() as f64 / workers);
         let parts = items.iter().flat_map(|item| {
             let masked = schedule.runs()[item.runs()].iter().filter(|run| run.is_masked());
             let masked: usize = masked.map(|run| run.tiles().len()).sum();
-            let count = (item.tiles() as f64 * splits as f64 / longest as f64).round().max(1.0);
-            let each = start + (item.tiles() as f64 * tile + masked as f64 * mask) / count;
+            let count = (item.tiles() as f64 / share + 1e-9).floor().min(splits as f64).max(1.0);
+            let each =
+                start * features + (item.tiles() as f64 * tile + masked as f64 * mask) / count;
             std::iter::repeat_n(each, count as usize)
         });
         let [batch, _, positions, size] = problem.out().shape();
@@ -82,22 +87,20 @@ impl Add for Time {
     }
 }
 
-/// The shares of the listed tiles' rows, and of their scores, that the kernel does not skip.
+/// The shares of the listed tiles' rows, scores and keys that the kernel does not skip.
 fn computed_shares(
     problem: &Problem,
     schedule: &Schedule,
     tile_rows: usize,
     costs: &TileCosts,
-) -> Result<[f64; 2]> {
+) -> Result<[f64; 3]> {
     let tiling = schedule.tiling();
     let listed = schedule.tiles() as f64 * tile_rows as f64 * tiling.keys() as f64;
-    let Some((rows, keys)) = costs.grain.filter(|_| listed > 0.0) else { return Ok([1.0; 2]) };
-    let grain = match tiling.folded_heads() {
-        1 => Tiling::new(rows, keys),
-        _ => Tiling::folded(rows, keys, problem),
-    };
-    let pieces = Schedule::new(problem, grain, Splitting::Always(1))?;
-    Ok([schedule, &pieces].map(|own| own.scores(problem) as f64 / listed))
+    let Some((rows, keys)) = costs.grain.filter(|_| listed > 0.0) else { return Ok([1.0; 3]) };
+    let pieces = Schedule::of_pieces(problem, tiling.in_pieces(rows, keys))?;
+    let [of_rows, of_scores] = [schedule, &pieces].map(|own| own.scores(problem) as f64 / listed);
+    let of_keys = pieces.keys_read(problem) as f64 / schedule.keys_read(problem).max(1) as f64;
+    Ok([of_rows, of_scores, of_keys])
 }
 
 /// The sum of the parts' work and of the workers' idling, when each takes the longest that is left.
@@ -120,6 +123,7 @@ mod tests {
     use attn_api::{Attention, DType, Layout, Tensors, View, ViewMut};
 
     use super::*;
+    use crate::schedule::{Splitting, Tiling};
 
     /// Of a decode step with two groups of two heads, 640 keys in tiles of 64, and 16 features.
     fn micros(row: &str, splits: usize, costs: TileCosts) -> Result<f64> {
@@ -153,6 +157,11 @@ mod tests {
             (half, 2, TileCosts { workers: 2, ..reads }, 640),
             (mixed, 1, scores, 4 * 640),
             (mixed, 1, TileCosts { grain: Some((8, 8)), ..scores }, 3 * 640),
+            // Pieces of one row skip what their own head hides, but the keys are read for the other.
+            ("full 0+9 off off", 1, TileCosts { grain: Some((1, 8)), ..scores }, 640 + 16),
+            ("full 0+9 off off", 1, TileCosts { grain: Some((1, 8)), ..reads }, 640),
+            ("0+9 0+9 off off", 1, TileCosts { grain: Some((1, 8)), ..reads }, 16),
+            (dense, 3, TileCosts { item_feature: one, ..free }, 3 * 2 * 16),
             (dense, 1, TileCosts { masked_score: one, ..free }, 0),
             ("full 0+9 off off", 1, TileCosts { masked_score: one, ..free }, 2 * 640),
             (dense, 3, TileCosts { row_feature: one, ..free }, 3 * 4 * 16),

@@ -129,6 +129,20 @@ impl Schedule {
         wanted: impl Fn(&Sequence) -> bool,
     ) -> Result<Self> {
         check_folding(problem, tiling)?;
+        Self::listing(problem, tiling, splitting, wanted)
+    }
+
+    /// For counting alone, since no kernel takes [pieces](Tiling::in_pieces) as items.
+    pub(crate) fn of_pieces(problem: &Problem, pieces: Tiling) -> Result<Self> {
+        Self::listing(problem, pieces, Splitting::Always(1), |_| true)
+    }
+
+    fn listing(
+        problem: &Problem,
+        tiling: Tiling,
+        splitting: Splitting,
+        wanted: impl Fn(&Sequence) -> bool,
+    ) -> Result<Self> {
         let (runs, items, merges) = (Vec::new(), Vec::new(), Vec::new());
         let mut schedule = Self { tiling, runs, items, merges, is_ordered: false };
         if problem.q().shape().contains(&0) {

@@ -38,6 +38,13 @@ impl Tiling {
         }
     }
 
+    /// The pieces that a kernel cuts these tiles into. They may fold a part of a group.
+    pub(crate) fn in_pieces(self, rows: usize, keys: usize) -> Self {
+        let whole = self.folded_heads;
+        let folded_heads = if whole.is_multiple_of(rows) { rows } else { whole };
+        Self { folded_heads, ..Self::new(rows, keys) }
+    }
+
     /// The first head of each tile's heads, where any of them is active.
     #[doc(hidden)]
     pub fn working_heads(self, problem: &Problem) -> impl Iterator<Item = usize> {

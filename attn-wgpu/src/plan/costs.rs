@@ -1,6 +1,6 @@
 //! What the forward kernels' times are made of, fitted to head tables on Hopper through Vulkan.
 
-use attn_api::TileCosts;
+use attn_api::internal::TileCosts;
 
 use super::Planner;
 use crate::shape::{Loop, Shape};
