@@ -143,7 +143,7 @@ impl AttentionBackend for CpuBackend {
         let (family, choice) = self.pick_family(problem, hints)?;
         let plan = Plan::new(problem, hints)?;
         let tiling = plan.schedule.tiling();
-        let choice = choice.with_tile(tiling.rows(), tiling.keys()).with_costs(plan.costs());
+        let choice = choice.with_tile(tiling.rows(), tiling.keys()).with_costs(plan.costs(problem));
         let choice = choice.following(hints, plan.schedule.most_splits());
         let bytes = plan.workspace_bytes;
         let run = move |call: Call<'_>| {

@@ -43,10 +43,11 @@ impl Time {
         let longest = items.iter().map(|item| item.tiles()).max().unwrap_or(0).max(1);
         // An item gets a part for each whole share of the work that it holds.
         let share = (longest as f64 / splits as f64).min(schedule.tiles() as f64 / workers);
+        let parts_of = |tiles: f64| (tiles / share + 1e-9).floor().min(splits as f64).max(1.0);
         let parts = items.iter().flat_map(|item| {
             let masked = schedule.runs()[item.runs()].iter().filter(|run| run.is_masked());
             let masked: usize = masked.map(|run| run.tiles().len()).sum();
-            let count = (item.tiles() as f64 / share + 1e-9).floor().min(splits as f64).max(1.0);
+            let count = parts_of(item.tiles() as f64);
             let each =
                 start * features + (item.tiles() as f64 * tile + masked as f64 * mask) / count;
             std::iter::repeat_n(each, count as usize)
@@ -59,8 +60,9 @@ impl Time {
         let launches =
             f64::from(costs.call) + only(zeroed > 0.0, costs.clear) + only(splits > 1, costs.split);
         let merge = only(splits > 1, costs.merged_feature) * splits as f64 * rows;
-        let serial =
-            f64::from(costs.serial_feature) * longest.div_ceil(splits.max(1)) as f64 * keys;
+        let lengths = items.iter().map(|item| item.tiles() as f64);
+        let longest_part = lengths.map(|tiles| tiles / parts_of(tiles)).fold(0.0, f64::max);
+        let serial = f64::from(costs.serial_feature) * longest_part * keys;
         let waiting = 1e-6 * launches + 1e-12 * (merge + serial) * features;
         Ok(Self { waiting, working: 1e-12 * working })
     }
