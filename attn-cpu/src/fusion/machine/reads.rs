@@ -13,20 +13,22 @@ use crate::fusion::memory::{self, Place, locate};
 const MOST_BYTES_AHEAD: usize = 256 << 10;
 /// The bytes of the smallest page.
 const PAGE: usize = 4096;
+/// How far pages are woken at once, in a tensor that is walked straight through.
+const WOKEN_BYTES: usize = 64 * PAGE;
 
 impl<S: Threaded> Machine<'_, S> {
     /// Points the prefetches at the next tile.
     pub(super) fn look_ahead(&mut self, tile: Tile) {
         for write in self.writes.iter().filter(|_| self.streams) {
             if let Some((next, bytes)) = self.stretch(write, tile) {
-                self.wake_pages(next, bytes);
+                self.wake_pages(write, next, bytes);
             }
         }
         let mut seen = 0_u32;
         for read in &self.reads {
             let input = read.access.tensor().map_or(0, |input| 1 << input);
             if let Some((next, bytes)) = self.stretch(read, tile).filter(|_| seen & input == 0) {
-                self.wake_pages(next, bytes);
+                self.wake_pages(read, next, bytes);
                 self.ahead.push((next, bytes.div_ceil(self.tile.rows * self.tile.columns) as u8));
                 seen |= input;
             }
@@ -53,8 +55,15 @@ impl<S: Threaded> Machine<'_, S> {
     }
 
     /// Has the pages' addresses translated now and together. Each would stall a chain otherwise.
+    /// Part of the wait is the same however many they are.
     #[inline(always)]
-    fn wake_pages(&self, first: *const u8, bytes: usize) {
+    fn wake_pages(&self, route: &Route<'_>, first: *const u8, bytes: usize) {
+        let (start, [from, to]) = (first.addr(), route.awake.get());
+        if from <= start && start + bytes <= to {
+            return;
+        }
+        let bytes = if (from..=to).contains(&start) { bytes.max(WOKEN_BYTES) } else { bytes };
+        route.awake.set([start, start + bytes]);
         for page in 0..bytes.div_ceil(PAGE) {
             self.simd.prefetch(first.wrapping_add(page * PAGE));
         }

@@ -1,5 +1,7 @@
 //! A read or a write, with what every tile asks of it worked out once.
 
+use std::cell::Cell;
+
 use attn_api::backend::fusion::{Access, Job};
 
 use super::Tile;
@@ -20,6 +22,8 @@ pub(super) struct Route<'a> {
     pub(super) has_partner: bool,
     /// The element at the start of the tile's first row.
     pub(super) start: usize,
+    /// The addresses whose pages were last woken.
+    pub(super) awake: Cell<[usize; 2]>,
 }
 
 impl<'a> Route<'a> {
@@ -40,6 +44,7 @@ impl<'a> Route<'a> {
             jumps: jumps.then_some([shape, strides]),
             has_partner: strides[shape.len() - 1] == 2 && job.reads().iter().any(is_partner),
             start: 0,
+            awake: Cell::default(),
         }
     }
 
