@@ -51,6 +51,7 @@ impl Link {
             Self::Map(
                 Code::Exp | Code::Decay | Code::Silu | Code::GeluTanh | Code::Gelu | Code::Call(_),
             ) => 8,
+            Self::Keep { register: Some(_), .. } => 2,
             _ => 1,
         }
     }

@@ -237,7 +237,7 @@ fn number_chains(passes: &mut [Pass]) -> usize {
 fn overlap(passes: &mut [Pass]) -> Option<Overlap> {
     let (last, earlier) = passes.split_last_mut()?;
     let Some(Instruction::Chain(late)) = last.instructions.last() else { return None };
-    let carrier = chains(earlier).max_by_key(|chain| chain.cost())?;
+    let carrier = chains(earlier).last()?;
     let fits = late.links.len() + carrier.links.len() <= MAX_LINKS;
     fits.then_some(Overlap { late: late.index, carrier: carrier.index })
 }

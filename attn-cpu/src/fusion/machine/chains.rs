@@ -127,8 +127,11 @@ impl<S: Threaded> Machine<'_, S> {
             self.push(chain, Code::Load, Operand::words(staging, 0, 0));
         }
         self.push(chain, Code::Load, first);
-        for (next, bytes) in &mut self.ahead {
-            let until = |time: f32| (time * f32::from(*bytes) + 0.5) as u8;
+        let inputs = self.ahead.len() as f32;
+        for (input, (next, bytes)) in self.ahead.iter_mut().enumerate() {
+            // The inputs round at different places, so that their errors do not add up.
+            let rounding = (input as f32 + 0.5) / inputs;
+            let until = |time: f32| (time * f32::from(*bytes) + rounding) as u8;
             let mut share = usize::from(until(chain.time.end) - until(chain.time.start));
             while share > 0 {
                 let step = share.min(Ahead::MAX_STEP);
