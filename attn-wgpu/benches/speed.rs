@@ -1,4 +1,4 @@
-//! The figures of docs/performance-wgpu.md: `cargo bench -p attn-wgpu --bench speed`. It needs a
+//! The figures of docs/wgpu.md: `cargo bench -p attn-wgpu --bench speed`. It needs a
 //! GPU with 12 GB. Arguments name the tables to run.
 
 use std::sync::Arc;
@@ -11,8 +11,10 @@ use attn_wgpu::WgpuBackend;
 
 type Backend = Arc<dyn AttentionBackend>;
 
-/// A card that has idled for some seconds runs at as little as a third of its rate.
-const WAKING: Duration = Duration::from_secs(2);
+/// A card lowers its clock after a second with no heavy work, even while it runs short kernels. So
+/// it gets this much before a table, and this much before each row.
+const WAKING: Duration = Duration::from_millis(1500);
+const KEEPING_AWAKE: Duration = Duration::from_millis(300);
 const WARM_UP: Duration = Duration::from_millis(5);
 const TIMED: Duration = Duration::from_millis(30);
 const CHECKED_ROWS: usize = 16;
@@ -112,6 +114,14 @@ impl Ready {
         times.sort_unstable();
         Ok(times[times.len() / 2])
     }
+
+    fn keep_busy(&mut self, backend: &Backend, span: Duration) -> Result<()> {
+        let start = Instant::now();
+        while start.elapsed() < span {
+            self.median(backend, TIMED)?;
+        }
+        Ok(())
+    }
 }
 
 fn prefill() -> Vec<Row> {
@@ -169,6 +179,7 @@ fn main() -> Result<()> {
         ("options", "TFLOP/s", options()),
         ("decode", "TB/s", decode()),
     ];
+    let mut heavy = Row::prefill(F16, 128).prepare(&backend)?;
     for (title, unit, rows) in tables {
         if !wanted.is_empty() && !wanted.iter().any(|name| name == title) {
             continue;
@@ -178,12 +189,10 @@ fn main() -> Result<()> {
             let jobs = Vec::from_iter(rows.iter().map(|row| scope.spawn(|| row.prepare(&backend))));
             jobs.into_iter().map(|job| job.join().unwrap()).collect::<Result<Vec<_>, Error>>()
         })?;
-        let start = Instant::now();
-        while start.elapsed() < WAKING {
-            prepared[0].median(&backend, TIMED)?;
-        }
+        heavy.keep_busy(&backend, WAKING)?;
         println!("\n{title}");
         for (row, ready) in rows.iter().zip(&mut prepared) {
+            heavy.keep_busy(&backend, KEEPING_AWAKE)?;
             ready.median(&backend, WARM_UP)?;
             let seconds = ready.median(&backend, TIMED)?.as_secs_f64();
             let (micros, rate) = (1e6 * seconds, row.work / seconds / 1e12);
