@@ -47,8 +47,8 @@ pub use attn_api::{
     CombinedMask, CopyPlan, Coverage, DType, Element, Error, F8E4M3, Feature, Features, Gradients,
     Hints, KvCache, Layout, Memory, MergePlan, MergeTensors, PageCopy, PageTables, Pairing, Plan,
     PlanCache, Pool, Readback, Region, Result, Rope, SequenceId, SparseMask, Step, Tensor, Tensors,
-    View, ViewMut, backend, bf16, copy_pages, expr, f16, ir, limits, merge, register_backend,
-    registry,
+    View, ViewMut, WritableElement, backend, bf16, copy_pages, expr, f16, ir, limits, merge,
+    register_backend, registry,
 };
 // Naming a backend's crate also links it, which is what puts it in the registry.
 #[cfg(feature = "cpu")]

@@ -153,6 +153,11 @@ pub trait Element: bytemuck::NoUninit + Send + Sync + sealed::Sealed {
     const DTYPE: DType;
 }
 
+/// An [`Element`] that results can be written to, since any bits are a value of it: all but `bool`.
+pub trait WritableElement: Element + bytemuck::Pod {}
+
+impl<T: Element + bytemuck::Pod> WritableElement for T {}
+
 macro_rules! elements {
     ($($rust:ty => $dtype:ident),*) => {$(
         impl sealed::Sealed for $rust {}

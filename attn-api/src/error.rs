@@ -63,6 +63,7 @@ pub enum Error {
     },
     /// A run differs from its plan in more than addresses and scalars.
     #[error("the call differs from its plan in {what}; make a new plan")]
+    #[non_exhaustive]
     PlanMismatch {
         /// The first difference found.
         what: String,
@@ -77,6 +78,7 @@ pub enum Error {
     },
     /// No registered backend has this name.
     #[error("no backend is named `{name}`; this build has: {}", known.join(", "))]
+    #[non_exhaustive]
     UnknownBackend {
         /// The name asked for.
         name: String,
@@ -85,6 +87,7 @@ pub enum Error {
     },
     /// Automatic choice found nothing.
     #[error("no backend can run this{}", list_reasons(reasons))]
+    #[non_exhaustive]
     NoBackend {
         /// Each registered backend's refusal.
         reasons: Vec<Error>,
@@ -97,6 +100,7 @@ pub enum Error {
     },
     /// A [`KvCache`](crate::KvCache) has too few free pages. No sequence has changed.
     #[error("the cache is full: the step needs {needed} pages, but {free} are free")]
+    #[non_exhaustive]
     CacheFull {
         /// The pages that the step needs.
         needed: usize,

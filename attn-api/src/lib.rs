@@ -45,7 +45,7 @@ pub use backend::contract::AttentionBackend;
 pub use backend::features::{Feature, Features};
 pub use cache::{CacheConfig, KvCache, SequenceId, Step};
 pub use copy::{CopyPlan, PageCopy, copy_pages};
-pub use dtype::{DType, Element, F8E4M3};
+pub use dtype::{DType, Element, F8E4M3, WritableElement};
 pub use error::{Error, Result};
 pub use gradients::Gradients;
 pub use half::{bf16, f16};

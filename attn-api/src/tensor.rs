@@ -4,6 +4,7 @@ use std::sync::Arc;
 use crate::internal::try_with_capacity;
 use crate::{
     AttentionBackend, DType, Element, Error, Layout, Memory, Readback, Result, View, ViewMut,
+    WritableElement,
 };
 
 /// A row-major tensor that owns memory on a backend's device.
@@ -71,7 +72,7 @@ impl Tensor {
     }
 
     /// Copies the values to the host in row-major order. `T` must be the tensor's own type.
-    pub fn to_vec<T: Element + bytemuck::Pod>(&self) -> Readback<Vec<T>> {
+    pub fn to_vec<T: WritableElement>(&self) -> Readback<Vec<T>> {
         let dtype = self.layout.dtype();
         if dtype != T::DTYPE {
             let reason = format!("a tensor of {dtype} was read as {}", T::DTYPE);

@@ -3,7 +3,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use crate::memory::HostMemory;
-use crate::{Element, Error, Layout, Memory, Result};
+use crate::{Element, Error, Layout, Memory, Result, WritableElement};
 
 /// The widest alignment that a plan promises or a kernel may rely on, in bytes.
 const FULL_ALIGNMENT: usize = 16;
@@ -195,18 +195,12 @@ pub struct ViewMut<'a> {
 
 impl<'a> ViewMut<'a> {
     /// See [`View::from_slice`].
-    pub fn from_slice<T: Element + bytemuck::Pod>(
-        values: &'a mut [T],
-        shape: &[usize],
-    ) -> Result<Self> {
+    pub fn from_slice<T: WritableElement>(values: &'a mut [T], shape: &[usize]) -> Result<Self> {
         Self::strided(values, whole_slice::<T>(values.len(), shape)?)
     }
 
     /// See [`View::strided`].
-    pub fn strided<T: Element + bytemuck::Pod>(
-        values: &'a mut [T],
-        layout: Layout,
-    ) -> Result<Self> {
+    pub fn strided<T: WritableElement>(values: &'a mut [T], layout: Layout) -> Result<Self> {
         check_element::<T>(layout)?;
         Self::from_bytes(bytemuck::cast_slice_mut(values), layout)
     }

@@ -75,7 +75,6 @@ impl Case {
 
     /// Whether the case's file held results with at least one element.
     #[doc(hidden)]
-    #[doc(hidden)]
     pub fn has_expected(&self) -> bool {
         self.expected.iter().any(|(_, tensor)| tensor.len() > 0)
     }

@@ -4,8 +4,8 @@
 //! [block mask](Attention::block_mask) to the options. Nothing is read back. Over the kept blocks
 //! attention is exact, with every other mask and score change.
 //!
-//! The estimate leaves out the blocks that the other masks hide, as far as a plan can tell. It does
-//! not see score changes, or masks that read tensors.
+//! The estimate leaves out the blocks that the other masks hide from all the heads that choose
+//! together, as far as a plan can tell. It does not see score changes, or masks that read tensors.
 
 use std::fmt;
 use std::sync::Arc;
@@ -76,8 +76,9 @@ impl Selection {
 ///
 /// For [`top_pages`](Selection::top_pages) each layer needs its own, since it keeps the bounds of
 /// that layer's keys. A call computes only those of pages that it has not seen so full, and of pages
-/// that hold each sequence's last `q_len` keys. So show it every call that writes keys, through
-/// [`select`](Self::select) or [`observe`](Self::observe), or else [`forget`](Self::forget).
+/// that hold each sequence's last `q_len` keys or its queries' own positions. So show it every call
+/// that writes keys, through [`select`](Self::select) or [`observe`](Self::observe). Where keys change
+/// anywhere else, as in a rolling cache, call [`forget`](Self::forget) first.
 pub struct Selector {
     backend: Arc<dyn AttentionBackend>,
     rule: selection::Rule,

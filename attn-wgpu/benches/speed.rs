@@ -165,12 +165,16 @@ fn decode() -> Vec<Row> {
 }
 
 fn main() -> Result<()> {
+    let skip = |reason: String| {
+        println!("skipped: {reason}");
+        Ok(())
+    };
     let backend: Backend = match WgpuBackend::new() {
-        Err(reason @ ApiError::Unavailable { .. }) => return Ok(println!("skipped: {reason}")),
+        Err(reason @ ApiError::Unavailable { .. }) => return skip(reason.to_string()),
         opened => Arc::new(opened?),
     };
     if backend.is_emulated() {
-        return Ok(println!("skipped: {} is emulated", backend.device()));
+        return skip(format!("{} is emulated", backend.device()));
     }
     println!("{}\nShapes are [B, Hq, Hkv, Lq, Lk, D].", backend.device());
     let wanted = Vec::from_iter(std::env::args().skip(1).filter(|word| !word.starts_with('-')));

@@ -3,8 +3,10 @@
 use std::marker::PhantomData;
 
 use attn_api::{CacheConfig, Hints, SequenceId};
+use attn_sparse::approximate::Selection;
 use candle_core::{DType, Device, Result, Tensor, Var};
 
+use super::cache_selectors::Selectors;
 use super::handover::without_gradients;
 use super::layouts::{self, Input, Outputs};
 use super::lender::Lender;
@@ -14,7 +16,8 @@ use super::{Attention, check_device, refusal};
 /// stream.
 pub struct KvCache {
     cache: attn_api::KvCache,
-    // After the cache, whose memory is freed on the lender's stream.
+    selectors: Selectors,
+    // After those, whose memory is freed on the lender's stream.
     lender: Lender,
     device: Device,
     /// Stands for every tracked key and value that was stored, without keeping their graphs alive.
@@ -26,12 +29,27 @@ impl KvCache {
     pub fn new(device: &Device, config: &CacheConfig) -> Result<Self> {
         let lender = Lender::new(device).map_err(refusal)?;
         let cache = attn_api::KvCache::new(&lender.backend(), config).map_err(refusal)?;
-        Ok(Self { cache, lender, device: device.clone(), tracked: None })
+        Ok(Self {
+            cache,
+            selectors: Selectors::default(),
+            lender,
+            device: device.clone(),
+            tracked: None,
+        })
     }
 
     /// See [`attn_api::KvCache::set_hints`].
     pub fn set_hints(&mut self, hints: Hints) {
         self.cache.set_hints(hints);
+    }
+
+    /// Sets how [`Step::attend_approximately`] chooses keys. The cache then keeps each layer's page
+    /// bounds up to date, through exact steps too.
+    pub fn set_selection(&mut self, selection: Selection) -> Result<()> {
+        self.lender.enter().map_err(refusal)?;
+        let selectors = Selectors::new(&self.lender.backend(), selection, self.cache.layers());
+        self.selectors = selectors.map_err(refusal)?;
+        Ok(())
     }
 
     /// See [`attn_api::KvCache::add`].
@@ -79,6 +97,7 @@ impl KvCache {
         let step = self.lender.enter().and_then(|()| self.cache.step(batch)).map_err(refusal)?;
         Ok(Step {
             step,
+            selectors: &mut self.selectors,
             lender: &self.lender,
             device: &self.device,
             tracked: &mut self.tracked,
@@ -104,11 +123,18 @@ impl std::fmt::Debug for KvCache {
 #[must_use = "the sequences grow only when the step is committed"]
 pub struct Step<'c> {
     step: attn_api::Step<'c>,
+    selectors: &'c mut Selectors,
     lender: &'c Lender,
     device: &'c Device,
     tracked: &'c mut Option<Tensor>,
     /// candle's default CUDA stream is a different one on each thread.
     on_one_thread: PhantomData<*const ()>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Keys {
+    All,
+    Selected,
 }
 
 impl Step<'_> {
@@ -131,6 +157,7 @@ impl Step<'_> {
         if self.tracked.is_none() && [k].into_iter().chain(v).any(Tensor::track_op) {
             *self.tracked = Some(Var::zeros((), DType::F32, self.device)?.into_inner());
         }
+        self.selectors.before_append(layer);
         let mut run = || -> attn_api::Result<_> {
             let [_, heads, _, features] = layouts::four_axes("q", q)?;
             let rotated =
@@ -156,9 +183,18 @@ impl Step<'_> {
     /// The output of `attention` for the new tokens' queries over one layer's keys, the new ones
     /// included. It is stored as [`Forward::forward`](super::Forward::forward)'s is.
     pub fn attend(&mut self, layer: usize, attention: &Attention, q: &Tensor) -> Result<Tensor> {
-        let (out, _) = self.run(layer, attention, q, false)?;
-        let [out] = without_gradients(self.sources(attention, q), [out])?;
-        Ok(out)
+        self.output(layer, attention, q, Keys::All)
+    }
+
+    /// [`attend`](Self::attend) over only the keys that the cache's
+    /// [selection](KvCache::set_selection) keeps.
+    pub fn attend_approximately(
+        &mut self,
+        layer: usize,
+        attention: &Attention,
+        q: &Tensor,
+    ) -> Result<Tensor> {
+        self.output(layer, attention, q, Keys::Selected)
     }
 
     /// [`attend`](Self::attend), and the LSE.
@@ -168,7 +204,7 @@ impl Step<'_> {
         attention: &Attention,
         q: &Tensor,
     ) -> Result<(Tensor, Tensor)> {
-        let (out, lse) = self.run(layer, attention, q, true)?;
+        let (out, lse) = self.run(layer, attention, q, Keys::All, true)?;
         Ok(without_gradients(self.sources(attention, q), [out, lse.expect("it was asked for")])?
             .into())
     }
@@ -176,6 +212,18 @@ impl Step<'_> {
     /// See [`attn_api::Step::commit`].
     pub fn commit(self) -> Result<()> {
         self.step.commit().map_err(refusal)
+    }
+
+    fn output(
+        &mut self,
+        layer: usize,
+        attention: &Attention,
+        q: &Tensor,
+        keys: Keys,
+    ) -> Result<Tensor> {
+        let (out, _) = self.run(layer, attention, q, keys, false)?;
+        let [out] = without_gradients(self.sources(attention, q), [out])?;
+        Ok(out)
     }
 
     /// The tensors that a result depends on.
@@ -193,6 +241,7 @@ impl Step<'_> {
         layer: usize,
         attention: &Attention,
         q: &Tensor,
+        keys: Keys,
         with_lse: bool,
     ) -> Result<(Tensor, Option<Tensor>)> {
         check_device(self.device, "the cache", [("q", q)].into_iter().chain(attention.tensors()))?;
@@ -205,8 +254,14 @@ impl Step<'_> {
             inputs,
             &outputs.layouts(),
             |attention, views, mut results| {
-                let out = results.remove(0);
-                self.step.attend(layer, attention, views[0], out, results.pop())
+                let (q, out, lse) = (views[0], results.remove(0), results.pop());
+                if keys == Keys::All {
+                    self.selectors.observe(&self.step, layer, q)?;
+                    return self.step.attend(layer, attention, q, out, lse);
+                }
+                let (keep, block) = self.selectors.select(&self.step, layer, attention, q)?;
+                let sparse = attention.clone().block_mask(keep.view(), block);
+                self.step.attend(layer, &sparse, q, out, lse)
             },
         );
         outputs.tensors(filled.map_err(refusal)?)

@@ -14,6 +14,7 @@
 //! ```
 
 mod cache;
+mod cache_selectors;
 mod composed;
 #[cfg(not(target_arch = "wasm32"))]
 mod copied;

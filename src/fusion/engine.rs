@@ -29,7 +29,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// An engine for a backend that offers [fusion](AttentionBackend::fusion).
+    /// An engine for a backend that offers fusion, as `cpu`, `cuda` and `wgpu` do.
     pub fn new(backend: Arc<dyn AttentionBackend>) -> Result<Self> {
         let fusion = backend.fusion().ok_or_else(|| attn_api::Error::Unsupported {
             backend: backend.name().into(),

@@ -7,6 +7,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// An operation does not take the shapes, types or options that it was given.
     #[error("node {node}: {reason}")]
+    #[non_exhaustive]
     Node {
         /// The node's number and operation, such as `#12 matmul`.
         node: String,
@@ -15,6 +16,7 @@ pub enum Error {
     },
     /// A tensor of a call does not fit the graph.
     #[error("{tensor}: {reason}")]
+    #[non_exhaustive]
     Tensor {
         /// Which input or output.
         tensor: String,
@@ -23,12 +25,14 @@ pub enum Error {
     },
     /// An input is tracked for gradients, which a compiled graph would drop.
     #[error("input `{name}` is trainable, but a fused graph is for inference; `detach` it")]
+    #[non_exhaustive]
     Trainable {
         /// The input's name.
         name: String,
     },
     /// The graph or the call is wrong as a whole.
     #[error("invalid graph: {reason}")]
+    #[non_exhaustive]
     Graph {
         /// What is wrong.
         reason: String,

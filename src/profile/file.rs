@@ -50,7 +50,7 @@ impl Profile {
     /// Reads the profile of a model with this many layers and query heads.
     pub fn load(path: impl AsRef<Path>, layers: usize, heads: usize) -> Result<Self> {
         let path = path.as_ref();
-        let malformed = |reason: String| Error::Malformed { path: path.into(), reason };
+        let malformed = |reason: String| Error::InvalidFile { path: path.into(), reason };
         let mut bytes = Vec::new();
         let read =
             fs::File::open(path).and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes));

@@ -46,7 +46,7 @@ pub enum Error {
     /// The file is not a profile, or contradicts itself.
     #[error("{} is not a valid profile: {reason}", path.display())]
     #[non_exhaustive]
-    Malformed {
+    InvalidFile {
         /// The file.
         path: PathBuf,
         /// What is wrong, and where.

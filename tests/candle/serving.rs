@@ -1,5 +1,6 @@
 //! The cache, page tables, shards, merging and shared prefixes. Each check also runs on CUDA.
 
+use attn_kit::approximate::Selection;
 use attn_kit::candle::{Attention, Forward, KvCache, merge};
 use attn_kit::expr::{Bool, Coords};
 use attn_kit::{CacheConfig, Error, Hints, PageTables, Pairing, Rope, SparseMask};
@@ -13,6 +14,7 @@ use crate::support::{assert_close, inputs, keep, random, reference, refusal};
 macro_rules! for_each_serving_check {
     ($test:ident) => {
         $test!(a_cache_gives_what_the_whole_text_does);
+        $test!(a_cache_keeps_the_page_that_matters);
         $test!(a_latent_cache_moves_between_threads);
         $test!(an_engine_passes_its_own_pages);
         $test!(inactive_heads_leave_a_compact_output);
@@ -67,9 +69,38 @@ pub fn a_cache_gives_what_the_whole_text_does(device: &Device) -> Result<()> {
     cache.truncate(second, 7)?;
     grow(&mut cache, &[(first, 1), (second, 9)])?;
     let too_much = refusal(grow(&mut cache, &[(first, 10), (second, 5)]));
-    assert_eq!(too_much, Error::CacheFull { needed: 5, free: 3 });
+    assert!(matches!(too_much, Error::CacheFull { needed: 5, free: 3, .. }), "{too_much}");
     cache.free(first)?;
     grow(&mut cache, &[(second, 5)])
+}
+
+/// Each round reuses the pages of the last, with the heavy key elsewhere.
+pub fn a_cache_keeps_the_page_that_matters(device: &Device) -> Result<()> {
+    let config = CacheConfig::new(1, 1, 8, attn_kit::DType::F32, 6).page_size(4);
+    let mut cache = KvCache::new(device, &config)?;
+    let (causal, q) = (Attention::new().causal(), Tensor::ones((1, 1, 22, 8), DType::F32, device)?);
+    let v = random(&[1, 1, 22, 8], 0, device)?;
+    cache.set_selection(Selection::top_pages(3, 4).nearby(0))?;
+    for (needle, attends_to_prompt) in [(5, true), (13, true), (9, false), (17, false)] {
+        let k = (0..22 * 8).map(|n| if n / 8 == needle { 0.5_f32 } else { 0.0 });
+        let k = Tensor::from_iter(k, device)?.reshape((1, 1, 22, 8))?;
+        let sequence = cache.add();
+        for (start, len) in [(0, 21), (21, 1)] {
+            let new = |tensor: &Tensor| tensor.narrow(2, start, len);
+            let mut step = cache.step(&[(sequence, len)])?;
+            step.append(0, &new(&q)?, &new(&k)?, Some(&new(&v)?))?;
+            if len == 1 {
+                let is_kept = |key: usize| [0, needle / 4, 5].contains(&(key / 4));
+                let want = reference([&new(&q)?, &k, &v], |[.., key]| keep(is_kept(key)))?.0;
+                assert_close(&step.attend_approximately(0, &causal, &new(&q)?)?, &want);
+            } else if attends_to_prompt {
+                step.attend(0, &causal, &new(&q)?)?;
+            }
+            step.commit()?;
+        }
+        cache.free(sequence)?;
+    }
+    Ok(())
 }
 
 pub fn a_latent_cache_moves_between_threads(device: &Device) -> Result<()> {

@@ -58,7 +58,7 @@ fn products_take_few_rows_and_many() {
     let shapes = [[1, 1, 72, 1100], [2, 7, 35, 131], [1, 264, 1544, 40]];
     for (dtype, order) in [(F16, [true, true]), (F32, [true, false]), (F16, [false, false])] {
         // cuBLASLt rounds an odd 16-bit product before it adds a bias.
-        let product = |shape: [usize; 4]| match dtype == F32 || shape[3] % 8 == 0 {
+        let product = |shape: [usize; 4]| match dtype == F32 || shape[3].is_multiple_of(8) {
             true => FusedCase::product(dtype, shape, order, 1, Some(Activation::Relu)),
             false => FusedCase::product(dtype, shape, order, 0, None),
         };

@@ -60,6 +60,7 @@ pub trait AttentionBackend: Send + Sync {
     }
 
     /// The backend's kernels for [fused jobs](crate::backend::fusion), if it has any.
+    #[doc(hidden)]
     fn fusion(&self) -> Option<&dyn crate::backend::fusion::FusionBackend> {
         None
     }
@@ -131,6 +132,7 @@ pub trait Kernel: Send + 'static {
 
 /// What a kernel did when it was asked to take new lengths, pages or slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Update {
     /// It took them, in the order of its stream. Every device address, launch dimension and kernel
     /// argument is as before, so a captured graph stays valid.

@@ -16,6 +16,7 @@ pub(crate) mod contract;
 pub(crate) mod coordinates;
 mod dropout;
 pub(crate) mod features;
+#[doc(hidden)]
 pub mod fusion;
 mod heads;
 pub mod host;

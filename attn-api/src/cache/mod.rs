@@ -137,6 +137,11 @@ impl KvCache {
         tensors.map(|tensor| tensor.layout().byte_len()).sum()
     }
 
+    /// The layers that it holds.
+    pub fn layers(&self) -> usize {
+        self.layers.len()
+    }
+
     /// The features of a value, and so of attention's output.
     pub fn value_size(&self) -> usize {
         self.config.value_size

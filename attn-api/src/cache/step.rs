@@ -114,23 +114,25 @@ impl<'c> Step<'c> {
         out: ViewMut<'_>,
         lse: Option<ViewMut<'_>>,
     ) -> Result<()> {
-        let (mut attention, [k, v]) = self.cache.read(layer, &self.growth.tables, attention)?;
-        self.check_written(layer)?;
-        let (config, dtype) = (&self.cache.config, q.layout().dtype());
-        if !config.is_quantised() && config.dtype != dtype {
-            return Err(Error::tensor(
-                "q",
-                format!("it is {dtype}, but the cache is {}", config.dtype),
-            ));
-        }
+        let (attention, [k, v]) = self.cache.read(layer, &self.growth.tables, attention)?;
+        let attention = self.for_queries(layer, attention, q)?;
         if self.cache.hints.borrows_workspace {
             return Err(Error::option("hints", "a step has no workspace to lend"));
         }
-        if self.is_packed("q", &q)? {
-            attention = attention.ragged_queries(&self.growth.bounds);
-        }
         let tensors = lse.into_iter().fold(Tensors::new(q, k, v, out), Tensors::lse);
         self.plans.run_with(&self.cache.backend, &attention, tensors, &self.cache.hints)
+    }
+
+    /// The options and the `k` and `v` that [`attend`](Self::attend) would use, for a caller who
+    /// selects pages or runs attention itself.
+    pub fn read<'a>(
+        &'a self,
+        layer: usize,
+        attention: &Attention<View<'a>>,
+        q: View<'_>,
+    ) -> Result<(Attention<View<'a>>, [View<'a>; 2])> {
+        let (attention, keys) = self.cache.read(layer, &self.growth.tables, attention)?;
+        Ok((self.for_queries(layer, attention, q)?, keys))
     }
 
     /// Makes the new tokens part of their sequences. Every layer must have been appended to.
@@ -176,6 +178,23 @@ impl<'c> Step<'c> {
     pub fn pools(&mut self, layer: usize) -> Result<(Pool<'_>, Option<Pool<'_>>)> {
         self.cache.check_layer(layer)?;
         Ok(self.cache.layers[layer].pools())
+    }
+
+    /// Checks that the queries can attend to the layer, and says how they are packed.
+    fn for_queries<'a>(
+        &self,
+        layer: usize,
+        attention: Attention<View<'a>>,
+        q: View<'_>,
+    ) -> Result<Attention<View<'a>>> {
+        self.check_written(layer)?;
+        let (config, dtype) = (&self.cache.config, q.layout().dtype());
+        if !config.is_quantised() && config.dtype != dtype {
+            let reason = format!("it is {dtype}, but the cache is {}", config.dtype);
+            return Err(Error::tensor("q", reason));
+        }
+        let is_packed = self.is_packed("q", &q)?;
+        Ok(if is_packed { attention.ragged_queries(&self.growth.bounds) } else { attention })
     }
 
     fn check_written(&self, layer: usize) -> Result<()> {

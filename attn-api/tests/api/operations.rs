@@ -168,7 +168,10 @@ fn a_misused_cache_stays_as_it_was() -> Result<()> {
     }
     assert_refused(cache.truncate(a, 1), "has 0 tokens, not 1");
     assert_refused(cache.step(&[(a, 1), (a, 1)]), "twice");
-    assert_eq!(cache.step(&[(a, 3), (b, 3)]).unwrap_err(), Error::CacheFull { needed: 4, free: 3 });
+    assert!(matches!(
+        cache.step(&[(a, 3), (b, 3)]),
+        Err(Error::CacheFull { needed: 4, free: 3, .. })
+    ));
     assert_refused(cache.step(&[(a, usize::MAX), (b, usize::MAX)]), "full");
     assert_refused(cache.step(&[(a, 1)])?.with_positions(&[5]), "no RoPE");
 

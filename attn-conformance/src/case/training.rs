@@ -59,7 +59,6 @@ impl Case {
 
     /// Whether the case has a backward pass.
     #[doc(hidden)]
-    #[doc(hidden)]
     pub fn has_backward(&self) -> bool {
         self.options.d_out.is_some()
     }

@@ -91,5 +91,6 @@ fn writes_pairs(job: &Job) -> bool {
     let (evens, levels) = (job.program().results()[0].index(), job.levels());
     (even.tensor(), even.offset() + 1) == (odd.tensor(), odd.offset())
         && even.strides().last() == Some(&2)
+        && even.strides() == odd.strides()
         && levels[evens] == Level::Point
 }

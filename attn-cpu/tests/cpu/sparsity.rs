@@ -121,3 +121,16 @@ fn observing_a_prefill_replaces_the_bounds_of_reused_pages() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn bounds_follow_keys_that_are_written_at_the_queries_position() -> Result<()> {
+    let mut selector = Selector::new(&cpu(), Selection::top_pages(3, 2).nearby(0))?;
+    let (q, mut keys) = (View::from_slice(&[1.0_f32], &[1; 4])?, [0.0_f32; 16]);
+    for position in 0..12 {
+        keys[position] = f32::from(position == 4);
+        let attention = Attention::new().causal().q_offset(position as i64);
+        drop(selector.select(&attention, q, View::from_slice(&keys, &[1, 1, 16, 1])?)?);
+    }
+    assert_eq!(selector.mask().unwrap().to_f32().wait()?, [1.0, 0.0, 1.0, 0.0, 0.0, 1.0, 0.0, 0.0]);
+    Ok(())
+}

@@ -97,6 +97,10 @@ impl Calibration {
         let size =
             |axis: usize| if axis == 3 { &values } else { &layout }.shape().get(axis).copied();
         let shape = [0, 1, 2, 3].map(|axis| size(axis).unwrap_or(1));
+        if attention.output_heads(shape[1]) != shape[1] {
+            let reason = "a calibration needs every head's place in the output".into();
+            return Err(attn_api::Error::InvalidOption { option: "compact_output", reason });
+        }
         let dtype = if layout.dtype() == DType::F8E4M3 { DType::BF16 } else { layout.dtype() };
         let mut out = Tensor::zeros(backend, dtype, &shape)?;
         let mut run = |attention: &Attention<View<'_>>| {

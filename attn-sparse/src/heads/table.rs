@@ -102,7 +102,7 @@ impl HeadTable {
     }
 
     /// The same modes, and so the same cost, dealt to the heads at random: the baseline that a
-    /// calibration has to beat. A seed gives the same table on every platform.
+    /// calibration has to beat. A seed gives the same table on every platform and in every release.
     #[must_use]
     pub fn shuffled(mut self, seed: u64) -> Self {
         let mut random = SplitMix(seed);

@@ -27,25 +27,18 @@
 mod access;
 mod draft;
 #[cfg(feature = "_gpu")]
-#[doc(hidden)]
 pub mod gpu;
 mod job;
 mod linear;
 mod plan;
 mod program;
 
-pub use access::Access;
+pub use access::{Access, part_of, part_of_mut};
+pub use draft::Draft;
 pub use job::{Job, Kind, Level, Signature};
-pub use plan::{FusedCall, FusedKernel, FusionBackend, PreparedJob};
+pub use linear::Linear;
+pub use plan::{FusedCall, FusedKernel, FusedPlan, FusionBackend, PreparedJob};
 pub use program::{Activation, Program, Reduction, Step};
-// For the engine and our own backends.
-#[doc(hidden)]
-pub use {
-    access::{part_of, part_of_mut},
-    draft::Draft,
-    linear::Linear,
-    plan::FusedPlan,
-};
 
 /// Axes of a job, once those that can be are merged.
 pub const MAX_AXES: usize = 6;

@@ -56,7 +56,11 @@ impl KeySlots {
             Self { slots: Vec::new(), count: 0, stale: BTreeMap::new(), is_up_to_date: true };
         for sequence in problem.sequences() {
             let (len, index) = (sequence.kv_len(), sequence.index());
+            // New keys come last, or at the queries' own positions where room was left after them.
             let first_new = len.saturating_sub(sequence.q_len());
+            let position = i64::from(sequence.q_offset());
+            let [own_start, own_end] =
+                [position, position + sequence.q_len() as i64].map(|end| end.max(0) as usize);
             let slots = (0..len.div_ceil(size)).map(|block| {
                 let keys = block * size..len.min((block + 1) * size);
                 let slot = match problem.pages() {
@@ -66,7 +70,8 @@ impl KeySlots {
                     None => block * sequences + index,
                 };
                 found.count = found.count.max(slot + 1);
-                let is_new = !rule.uses_bounds || keys.end > first_new;
+                let is_own = keys.start < own_end && own_start < keys.end;
+                let is_new = !rule.uses_bounds || keys.end > first_new || is_own;
                 let is_known = known.get(slot).is_some_and(|&known| known as usize >= keys.len());
                 found.is_up_to_date &= is_new || is_known;
                 if is_new || !is_known {
