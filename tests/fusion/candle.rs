@@ -62,10 +62,8 @@ fn a_trainable_input_is_refused() -> Result<()> {
     let mut compiled = Engine::for_device(&Device::Cpu)?.compile(&graph, &[y])?;
     let weight = Var::new(&[0.0_f32, 0.0], &Device::Cpu)?;
     for tracked in [weight.as_tensor(), &weight.neg()?] {
-        assert_eq!(
-            compiled.forward(&[tracked]).unwrap_err(),
-            Error::Trainable { name: "weight".into() }
-        );
+        let refusal = compiled.forward(&[tracked]).unwrap_err();
+        assert!(matches!(refusal, Error::Trainable { name, .. } if name == "weight"));
     }
     assert_eq!(compiled.forward(&[&weight.detach()])?[0].to_vec1::<f32>()?, [1.0, 1.0]);
     let wide = weight.detach().to_dtype(candle_core::DType::F64)?;
