@@ -19,7 +19,7 @@ WARM_UP_CALLS = 3
 TIMED_CALLS = 20
 
 
-class Embeddings(nn.Module):
+class Embeddings(nn.Module):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.words, self.types = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(2, WIDTH)
@@ -32,7 +32,7 @@ class Embeddings(nn.Module):
         return out
 
 
-class Layer(nn.Module):
+class Layer(nn.Module):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.query, self.key, self.value, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
