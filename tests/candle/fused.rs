@@ -189,8 +189,13 @@ fn refusals_are_typed_and_name_the_tensor() -> Result<()> {
 #[test]
 fn an_output_too_large_to_allocate_is_an_error() -> Result<()> {
     let one = Tensor::zeros((), DType::F32, &Device::Cpu)?;
-    let (q, k) = (one.broadcast_as((1 << 20, 1, 1 << 28, 8))?, one.broadcast_as((1, 1, 1, 8))?);
-    assert!(matches!(refusal(Attention::new().forward(&q, &k, &k)), Error::OutOfMemory { .. }));
+    let k = one.broadcast_as((1, 1, 1, 512))?;
+    let attend = |heads: usize| {
+        Attention::new().forward(&one.broadcast_as((1, heads, 1 << 28, 512))?, &k, &k)
+    };
+    // 2 TiB, within the limit on rows, and then past that limit.
+    assert!(matches!(refusal(attend(4)), Error::OutOfMemory { .. }));
+    assert!(matches!(refusal(attend(1 << 20)), Error::LimitExceeded { .. }));
     Ok(())
 }
 
