@@ -117,7 +117,9 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
         }
         let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
         let rest = &line[line.floor_char_boundary(error.column().saturating_sub(1))..];
-        format!("{error}, at `{rest:.30}`; it must be plain JSON, with no comments")
+        format!(
+            "{error}, at `{rest:.30}`; it must be plain JSON, with no comments or trailing commas"
+        )
     })
 }
 

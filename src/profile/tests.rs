@@ -99,7 +99,7 @@ fn a_bad_file_is_refused_with_its_cause() {
             "\"heads\": 3, // query heads",
             "at `// query heads`; it must be plain JSON",
         ),
-        ("\"off full full\"", "\"off full full\",", "trailing comma at line"),
+        ("\"off full full\"", "\"off full full\",", "trailing commas"),
     ];
     for (from, to, cause) in edits {
         assert_refused(load(VERSION_1.replace("\r\n", "\n").replace(from, to)), cause);
