@@ -1,4 +1,4 @@
-//! Any bytes as a case file. One that loads is run and checked, as `attn-kit check` does.
+//! Any bytes as a case file. One that loads and is small is run and checked, as `attn-kit check` does.
 
 #![no_main]
 
@@ -14,6 +14,14 @@ const TYPES: [Dtype; 12] = [F32, F16, BF16, F64, BOOL, U8, I8, I32, I64, U64, F8
 const TEXTS: [&str; 12] =
     ["1", "0", "True", "None", "1e-1", "-1", "nan", "inf", "1e300", "9223372036854775807", "3", ""];
 const MOST_BYTES: usize = 1 << 14;
+/// Bytes of `q` times bytes of `k`. Instrumented, a valid case of millions of scores passes for a hang.
+const MOST_WORK: usize = 1 << 22;
+
+fn is_small(bytes: &[u8]) -> bool {
+    let Ok(file) = safetensors::SafeTensors::deserialize(bytes) else { return true };
+    let len = |name| file.tensor(name).map_or(0, |tensor| tensor.data().len());
+    len("q") * len("k") <= MOST_WORK
+}
 
 /// A whole safetensors file. Raw mutation seldom changes a shape and its offsets together.
 fn described(choose: &mut Choices<'_>) -> Option<Vec<u8>> {
@@ -74,8 +82,11 @@ fn described(choose: &mut Choices<'_>) -> Option<Vec<u8>> {
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let described =
         bytes.strip_prefix(&[RECIPE]).and_then(|rest| described(&mut Choices::new(rest)));
-    let file = file_of(described.as_deref().unwrap_or(bytes));
-    let cpu = registry::named("cpu").expect("it is built in");
-    let checked = Case::load(file.path()).and_then(|case| case.check_expected(&case.run(&cpu)?));
+    let bytes = described.as_deref().unwrap_or(bytes);
+    let (file, cpu) = (file_of(bytes), registry::named("cpu").expect("it is built in"));
+    let checked = Case::load(file.path()).and_then(|case| match is_small(bytes) {
+        true => case.check_expected(&case.run(&cpu)?).map(drop),
+        false => Ok(()),
+    });
     assert!(checked.err().is_none_or(|error| !error.to_string().is_empty()));
 });
