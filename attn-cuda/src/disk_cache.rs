@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 use std::time::Duration;
 use std::{env, fs};
 
@@ -16,6 +17,8 @@ const ABANDONED: Duration = Duration::from_secs(3600);
 
 pub(crate) struct DiskCache {
     folder: Option<PathBuf>,
+    /// Drafts are looked for at the first write alone, since that lists the whole folder.
+    swept: Once,
 }
 
 /// A file name's stem that differs whenever any of the parts does.
@@ -40,11 +43,13 @@ fn remove_abandoned_drafts(folder: &Path) {
 }
 
 impl DiskCache {
+    fn new(folder: Option<PathBuf>) -> Self {
+        Self { folder, swept: Once::new() }
+    }
+
     pub(crate) fn from_environment() -> Self {
         let chosen = env::var_os("ATTN_CACHE_DIR").filter(|folder| !folder.is_empty());
-        Self {
-            folder: chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("attn-kit"))),
-        }
+        Self::new(chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("attn-kit"))))
     }
 
     pub(crate) fn get_or_compile(
@@ -64,7 +69,7 @@ impl DiskCache {
         let cubin = compile()?;
         let store = || -> io::Result<()> {
             fs::create_dir_all(folder)?;
-            remove_abandoned_drafts(folder);
+            self.swept.call_once(|| remove_abandoned_drafts(folder));
             let mut file = NamedTempFile::with_suffix_in(DRAFT, folder)?;
             file.write_all(&checksum(key, &cubin))?;
             file.write_all(&cubin)?;
@@ -99,7 +104,7 @@ mod tests {
     #[test]
     fn a_damaged_file_costs_one_compile() {
         let folder = tempfile::tempdir().unwrap();
-        let cache = DiskCache { folder: Some(folder.path().join("new")) };
+        let cache = DiskCache::new(Some(folder.path().join("new")));
         assert!(compiles(&cache, "a") && compiles(&cache, "b") && !compiles(&cache, "a"));
 
         let path = folder.path().join("new/a.kernel");
@@ -130,7 +135,7 @@ mod tests {
     #[test]
     fn two_processes_fill_one_cache_and_one_is_killed_while_it_writes() {
         if let Some(folder) = env::var_os(FOLDER) {
-            let cache = DiskCache { folder: Some(folder.into()) };
+            let cache = DiskCache::new(Some(folder.into()));
             return KEYS.iter().for_each(|key| {
                 assert!(cache.get_or_compile(key, || Ok(large(key))) == Ok(large(key)));
             });
@@ -158,13 +163,14 @@ mod tests {
         });
         let folder = folder.expect("no process was caught writing");
 
-        let cache = DiskCache { folder: Some(folder.path().into()) };
+        let cache = DiskCache::new(Some(folder.path().into()));
         for key in KEYS {
             assert!(cache.get_or_compile(key, || panic!("`{key}` is missing")) == Ok(large(key)));
         }
         assert!(compiles(&cache, "while the draft is fresh") && drafts(folder.path()).len() == 1);
         let draft = fs::File::options().write(true).open(&drafts(folder.path())[0]).unwrap();
         draft.set_modified(SystemTime::now() - 2 * ABANDONED).unwrap();
+        let cache = DiskCache::new(cache.folder);
         assert!(compiles(&cache, "once it is old") && drafts(folder.path()).is_empty());
     }
 
@@ -172,7 +178,7 @@ mod tests {
     fn an_unwritable_folder_still_gives_the_kernel() {
         let file = NamedTempFile::new().unwrap();
         for folder in [Some(file.path().join("inside-a-file")), None] {
-            let cache = DiskCache { folder };
+            let cache = DiskCache::new(folder);
             assert!(compiles(&cache, "a") && compiles(&cache, "a"));
         }
     }

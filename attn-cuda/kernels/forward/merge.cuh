@@ -3,9 +3,6 @@
 constexpr int QUADS = PARTIAL_MASS / 4;
 constexpr int MERGE_WARPS = 8;
 
-// Up to this many parts, a thread merges its features alone. Past it, warps share the parts.
-constexpr int FEW_PARTS = 32;
-
 // Four features of a row, as weighted sums.
 struct Quad {
     Mass mass;

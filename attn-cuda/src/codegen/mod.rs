@@ -11,6 +11,10 @@ use attn_api::ir::{Node, Op};
 
 use crate::select::{Family, Gives, Pass, Shape};
 
+/// Up to this many parts, a thread merges four features alone. Past it, a block's warps share the
+/// parts of 32 features.
+pub(crate) const FEW_PARTS: usize = 32;
+
 /// Everything that decides a kernel's source. No length, stride or parameter is part of it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Variant {
@@ -262,6 +266,7 @@ fn constants(variant: &Variant) -> String {
         ("BANKS_IN_SHARED", shape.banks_in_shared.into()),
         ("OVERLAPS", shape.overlaps.into()),
         ("SHARED_BYTES", shape.shared_bytes),
+        ("FEW_PARTS", FEW_PARTS),
     ];
     let mut text = String::new();
     for (name, dtype) in types {

@@ -12,6 +12,7 @@ use super::lists::Lists;
 use super::queue::{MOST_BLOCKS_ON_Y, Queue, Step, Upload, argument};
 use super::work::{Room, Sharing, Work};
 use super::{splitting, tensor_maps};
+use crate::codegen::FEW_PARTS;
 use crate::device::Device;
 use crate::select::{Family, Pass, Share};
 
@@ -23,8 +24,6 @@ const MOST_BYTES_EVICTED_FIRST: usize = 200 << 20;
 const MOST_BYTES_MERGED_IN_PLACE: usize = 96 << 10;
 /// More blocks than this only cost time, most of all the idle ones of a plan that can be updated.
 const MOST_MERGE_BLOCKS: usize = 8192;
-/// As in the kernel, which up to here takes a thread for four features, and past it a block for 32.
-const FEW_PARTS: usize = 32;
 
 /// Threads, as the kernels' launch bounds give them, and dynamic shared memory.
 const MERGE_BLOCK: (usize, usize) = (256, 0);
