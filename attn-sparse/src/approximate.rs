@@ -107,7 +107,8 @@ impl Selector {
         let fitting = self.keep.take().filter(|keep| keep.layout().shape() == shape);
         let mut keep =
             fitting.map_or_else(|| Tensor::zeros(&self.backend, DType::Bool, &shape), Ok)?;
-        let block = self.select_into(attention, q, k, keep.view_mut())?;
+        self.select_into(attention, q, k, keep.view_mut())?;
+        let block = self.block();
         Ok(attention.clone().block_mask(self.keep.insert(keep).view(), block))
     }
 
@@ -123,7 +124,7 @@ impl Selector {
     }
 
     /// [`select`](Self::select) into row-major booleans of your own, of the
-    /// [mask's shape](Self::mask_shape). It gives the block size to pass on with them.
+    /// [mask's shape](Self::mask_shape).
     #[doc(hidden)]
     pub fn select_into(
         &mut self,
@@ -131,12 +132,17 @@ impl Selector {
         q: View<'_>,
         k: View<'_>,
         keep: ViewMut<'_>,
-    ) -> Result<[usize; 2]> {
+    ) -> Result<()> {
         let rule = self.rule;
         self.keep = None;
         self.candidates =
             self.inner.select(attention, [q, k], |problem| candidates(problem, rule), keep)?;
-        Ok(rule.block)
+        Ok(())
+    }
+
+    /// The rows and keys of each block of its [mask](Self::mask), for [`Attention::block_mask`].
+    pub fn block(&self) -> [usize; 2] {
+        self.rule.block
     }
 
     /// Updates the key bounds for a call that stays exact, such as a prefill.

@@ -259,8 +259,7 @@ impl Step<'_> {
                     self.selectors.observe(&self.step, layer, q)?;
                     return self.step.attend(layer, attention, q, out, lse);
                 }
-                let (keep, block) = self.selectors.select(&self.step, layer, attention, q)?;
-                let sparse = attention.clone().block_mask(keep.view(), block);
+                let sparse = self.selectors.select(&self.step, layer, attention, q)?;
                 self.step.attend(layer, &sparse, q, out, lse)
             },
         );

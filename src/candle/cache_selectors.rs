@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use attn_api::{Attention, AttentionBackend, DType, Error, Result, Step, Tensor, View};
+use attn_api::{Attention, AttentionBackend, Error, Result, Step, View};
 use attn_sparse::approximate::{Selection, Selector};
 
 /// Empty until a selection is set.
@@ -11,7 +11,6 @@ pub(super) struct Selectors(Vec<Layer>);
 
 struct Layer {
     selector: Selector,
-    backend: Arc<dyn AttentionBackend>,
     /// Whether keys were stored that the selector has not seen.
     is_behind: bool,
 }
@@ -22,10 +21,8 @@ impl Selectors {
         selection: Selection,
         layers: usize,
     ) -> Result<Self> {
-        let layer = |_| {
-            let selector = Selector::new(backend, selection)?;
-            Ok(Layer { selector, backend: backend.clone(), is_behind: false })
-        };
+        let layer =
+            |_| Ok(Layer { selector: Selector::new(backend, selection)?, is_behind: false });
         (0..layers).map(layer).collect::<Result<_>>().map(Self)
     }
 
@@ -46,23 +43,23 @@ impl Selectors {
         Ok(())
     }
 
-    /// The chosen blocks and their size, for [`Attention::block_mask`].
-    pub(super) fn select(
-        &mut self,
+    /// The options with the chosen blocks as their mask.
+    pub(super) fn select<'a>(
+        &'a mut self,
         step: &Step<'_>,
         layer: usize,
-        attention: &Attention<View<'_>>,
+        attention: &Attention<View<'a>>,
         q: View<'_>,
-    ) -> Result<(Tensor, [usize; 2])> {
-        let (attention, [k, _]) = step.read(layer, attention, q)?;
+    ) -> Result<Attention<View<'a>>> {
+        let (paged, [k, _]) = step.read(layer, attention, q)?;
         let own = self.0.get_mut(layer).ok_or_else(|| Error::InvalidOption {
             option: "selection",
             reason: "the cache has none; call `set_selection` first".into(),
         })?;
-        let shape = own.selector.mask_shape(&attention, q, k)?;
-        let mut keep = Tensor::zeros(&own.backend, DType::Bool, &shape)?;
-        let block = own.selector.select_into(&attention, q, k, keep.view_mut())?;
+        // Its result holds the step's pages, which the step adds itself.
+        drop(own.selector.select(&paged, q, k)?);
         own.is_behind = false;
-        Ok((keep, block))
+        let keep = own.selector.mask().expect("it has just selected");
+        Ok(attention.clone().block_mask(keep.view(), own.selector.block()))
     }
 }

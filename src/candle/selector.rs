@@ -34,12 +34,12 @@ impl Selector {
             inner.mask_shape(options, q, k)
         })?;
         let layout = Layout::new(DType::Bool, &shape).map_err(refusal)?;
-        let (block, mut filled) =
+        let ((), mut filled) =
             self.lend(attention, [q, k], &[layout], |inner, options, [q, k], mut outputs| {
                 inner.select_into(options, q, k, outputs.remove(0))
             })?;
         let keep = Tensor::from_storage(filled.remove(0), &shape[..], BackpropOp::none(), false);
-        Ok(attention.clone().block_mask(keep, block))
+        Ok(attention.clone().block_mask(keep, self.inner.block()))
     }
 
     /// See [`approximate::Selector::observe`].

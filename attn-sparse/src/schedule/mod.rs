@@ -173,7 +173,6 @@ impl Schedule {
             }
         }
 
-        check_room(schedule.items.len(), BYTES_PER_ITEM)?;
         schedule.split(splitting)?;
         check_room_to_use(schedule.items.len(), schedule.runs.len())?;
         Ok(schedule)

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use attn_api::internal::try_with_capacity;
 use attn_api::limits::MAX_SPLITS;
 use attn_api::{Hints, Result};
 
@@ -143,7 +144,9 @@ impl Schedule {
             }
         }
         turns.sort_unstable();
-        self.items = turns.into_iter().map(|(.., index)| self.items[index].clone()).collect();
+        let mut ordered = try_with_capacity(turns.len())?;
+        ordered.extend(turns.into_iter().map(|(.., index)| self.items[index].clone()));
+        self.items = ordered;
         self.is_ordered = true;
         Ok(())
     }
