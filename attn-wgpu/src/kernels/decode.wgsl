@@ -6,12 +6,44 @@
 
 const SLICE_QUADS = TEAM * V_FETCHES * PIECE_QUADS;
 
+// Where shuffles reach a whole team, each member runs the softmax and the mask of just one row in
+// four, so a mask takes a quarter of the registers. Component `i` of its vectors is then row
+// `i ^ own_row`: its own comes first, and the compiler drops the softmax of the other three.
+fn own_row(seat: Seat) -> u32 {
+    return select(seat.member % 4u, 0u, TEAM_USES_STAGE);
+}
+
+fn offer_dots(seat: Seat, slot: u32, dots: vec4<f32>) -> vec4<f32> {
+#if TEAM_USES_STAGE
+    return offer(SUM, seat, slot, dots);
+#else
+    var sum = (dots.x + subgroupShuffleXor(dots.y, 1u))
+        + (subgroupShuffleXor(dots.z, 2u) + subgroupShuffleXor(dots.w, 3u));
+    for (var bit = 0u; bit < SHUFFLES; bit++) { // unroll
+        if bit >= 2u {
+            sum += subgroupShuffleXor(sum, 1u << bit);
+        }
+    }
+    return vec4(sum);
+#endif
+}
+
+// Each row's value, from the member that owns the row.
+fn from_owners(own: vec4<f32>) -> vec4<f32> {
+#if TEAM_USES_STAGE
+    return own;
+#else
+    return vec4(own.x, subgroupShuffleXor(own.x, 1u), subgroupShuffleXor(own.x, 2u), subgroupShuffleXor(own.x, 3u));
+#endif
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, invocation: Invocation) {
     let item = item_at(group.x);
     let seat = seat_of(invocation);
     let k_start = k_origin(item);
     let v_start = v_origin(item);
+    let order = vec4(0u, 1u, 2u, 3u) ^ vec4(own_row(seat));
 
     // Each matrix is four rows by four features.
     var queries: array<array<mat4x4<f32>, K_FETCHES * PIECE_QUADS>, ROW_QUADS>;
@@ -23,7 +55,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, invocation: Invocation) {
         for (var p = 0u; p < K_FETCHES; p++) { // unroll
             var pieces: array<vec4<u32>, 4>;
             for (var i = 0u; i < 4; i++) { // unroll
-                let row = q_address(q_origin(item), held_at(item, 4u * r + i));
+                let row = q_address(q_origin(item), held_at(item, 4u * r + order[i]));
                 pieces[i] = q_piece(row, seat.member + p * TEAM);
             }
             for (var h = 0u; h < PIECE_QUADS; h++) { // unroll
@@ -66,7 +98,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, invocation: Invocation) {
                         dots = fma(queries[r][j][f], vec4(key[f]), dots);
                     }
                 }
-                scores[r][n] = offer(SUM, seat, r * TEAM_KEYS + n, dots);
+                scores[r][n] = offer_dots(seat, r * TEAM_KEYS + n, dots);
             }
         }
         team_barrier();
@@ -80,7 +112,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, invocation: Invocation) {
 #endif
             }
             if needs_adjusting(item, tile) {
-                let rows = four_rows(item, 4u * r + vec4(0u, 1u, 2u, 3u));
+                let rows = four_rows(item, 4u * r + order);
                 for (var n = 0u; n < TEAM_KEYS; n++) { // unroll
                     scores[r][n] = adjust(item, tile, rows, vec4(seat.team + n * TEAMS), scores[r][n]);
                 }
@@ -93,7 +125,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, invocation: Invocation) {
             tops[r] = top;
             totals[r] *= shrink;
 #if HAS_DROPOUT
-            let rows = four_rows(item, 4u * r + vec4(0u, 1u, 2u, 3u));
+            let rows = four_rows(item, 4u * r + order);
 #endif
             for (var n = 0u; n < TEAM_KEYS; n++) { // unroll
                 scores[r][n] = weigh(scores[r][n], top);
@@ -104,12 +136,14 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, invocation: Invocation) {
 #if IS_QUANTISED
                 scores[r][n] *= scales[n].y;
 #endif
+                scores[r][n] = from_owners(scores[r][n]);
             }
 
             // Weighted values.
+            let shrinks = from_owners(shrink);
             for (var j = 0u; j < V_FETCHES * PIECE_QUADS; j++) { // unroll
                 for (var f = 0u; f < 4; f++) { // unroll
-                    sums[r][j][f] *= shrink;
+                    sums[r][j][f] *= shrinks;
                 }
                 for (var n = 0u; n < TEAM_KEYS; n++) { // unroll
                     let value = v_quad(v_pieces[n][j / PIECE_QUADS], j % PIECE_QUADS);
@@ -123,13 +157,15 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, invocation: Invocation) {
 
     // Join the teams, a row at a time.
     for (var r = 0u; r < ROW_QUADS; r++) { // unroll
+        let team_tops = from_owners(tops[r]);
+        let team_totals = from_owners(totals[r]);
         workgroupBarrier();
         if seat.member == 0u {
-            stage[seat.team] = tops[r];
-            stage[TEAMS + seat.team] = totals[r];
+            stage[seat.team] = team_tops;
+            stage[TEAMS + seat.team] = team_totals;
         }
         workgroupBarrier();
-        var top = tops[r];
+        var top = vec4(LOWEST);
         var total = vec4(0.0);
         for (var team = 0u; team < TEAMS; team++) {
             top = max(top, stage[team]);
@@ -137,16 +173,17 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, invocation: Invocation) {
         for (var team = 0u; team < TEAMS; team++) {
             total += stage[TEAMS + team] * weigh(stage[team], top);
         }
-        let share = weigh(tops[r], top);
+        let share = weigh(stage[seat.team], top);
 
         for (var row = 4u * r; row < min(4u * r + 4u, item.held); row++) {
             let i = row % 4u;
+            let place = i ^ own_row(seat);
             workgroupBarrier();
             for (var j = 0u; j < V_FETCHES * PIECE_QUADS; j++) { // unroll
                 let quad = (seat.member + j / PIECE_QUADS * TEAM) * PIECE_QUADS + j % PIECE_QUADS;
                 let rows = sums[r][j];
                 stage[seat.team * SLICE_QUADS + quad] =
-                    vec4(rows[0][i], rows[1][i], rows[2][i], rows[3][i]) * share[i];
+                    vec4(rows[0][place], rows[1][place], rows[2][place], rows[3][place]) * share[i];
             }
             workgroupBarrier();
             let ending = end_row(item, row, top[i], total[i], seat.thread == 0u);

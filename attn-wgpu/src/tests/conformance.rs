@@ -78,6 +78,8 @@ fn the_kernels_for_real_gpus_are_right() -> Outcome {
     check(&backend, &steep([1, 1, 1, 70, 150, 64])?, &core)?;
     check(&backend, &steep([1, 8, 1, 1, 600, 128])?, &core)?;
     check(&backend, &steep([1, 1, 1, 70, 150, 32])?, &Hints::new())?;
+    // Teams of 8, which the narrowest subgroups span, and rows that each see other keys.
+    check_each_family(&backend, &steep([1, 2, 1, 3, 600, 64])?.window(300, 0))?;
     Ok(())
 }
 
