@@ -49,8 +49,8 @@ fn byte_at(strided: Strided, index: vec4<u32>) -> u32 {
     return strided.origin + steps.x + steps.y + steps.z + steps.w;
 }
 
-fn element(at: u32) -> f32 {
-    let bits = tensor[at / 4u] >> (8u * (at & 3u));
+// From the low bits.
+fn element(bits: u32) -> f32 {
     switch call.tensor.dtype {
         case IS_F16: { return unpack2x16float(bits).x; }
         case IS_BF16: { return bitcast<f32>(bits << 16u); }
@@ -81,14 +81,22 @@ fn run(index: u32, thread: u32) {
             let end = start + table[span + 2u];
             let first = byte_at(call.tensor, vec4(table[span], head, 0u, min(feature, call.features - 1u)));
             let first_scale = byte_at(call.scales, vec4(table[span + 3u], head, 0u, 0u));
-            for (var row = start; row < end; row++) {
-                var value = element(first + row * call.tensor.strides.z);
-                if call.scales.dtype != 0u {
-                    value *= scales[(first_scale + row * call.scales.strides.z) / 4u];
+            for (var row = start; row < end; row += 8u) {
+                // All loads first, so that they are in flight together.
+                var bits: array<u32, 8>;
+                for (var n = 0u; n < 8; n++) { // unroll
+                    let at = first + min(row + n, end - 1u) * call.tensor.strides.z;
+                    bits[n] = tensor[at / 4u] >> (8u * (at & 3u));
                 }
-                sum += value;
-                low = min(low, value);
-                high = max(high, value);
+                for (var n = 0u; n < 8; n++) { // unroll
+                    var value = element(bits[n]);
+                    if call.scales.dtype != 0u {
+                        value *= scales[(first_scale + min(row + n, end - 1u) * call.scales.strides.z) / 4u];
+                    }
+                    sum += select(0.0, value, row + n < end);
+                    low = min(low, value);
+                    high = max(high, value);
+                }
             }
         }
         let is_padding = feature >= call.features;
@@ -128,12 +136,19 @@ fn run(index: u32, thread: u32) {
         let slot = table[table[panel + 5u] + block];
         let key = (slot * (call.heads / call.group) + kv_head) * call.planes * quads;
         var sums = array<f32, PANEL_MEMBERS>();
-        for (var quad = 0u; quad < quads; quad++) {
-            let low = keys[key + low_plane + quad];
-            let high = keys[key + last_plane - low_plane + quad];
-            for (var n = 0u; n < PANEL_MEMBERS; n++) { // unroll
-                let query = queries[rows[n] * quads + quad];
-                sums[n] += dot(query, select(low, high, query > vec4(0.0)));
+        for (var first = 0u; first < quads; first += 4u) {
+            var lows: array<vec4<f32>, 4>;
+            var highs: array<vec4<f32>, 4>;
+            for (var i = 0u; i < 4; i++) { // unroll
+                lows[i] = keys[key + low_plane + min(first + i, quads - 1u)];
+                highs[i] = keys[key + last_plane - low_plane + min(first + i, quads - 1u)];
+            }
+            for (var i = 0u; i < 4; i++) { // unroll
+                for (var n = 0u; n < PANEL_MEMBERS; n++) { // unroll
+                    let query = queries[rows[n] * quads + min(first + i, quads - 1u)];
+                    let bound = dot(query, select(lows[i], highs[i], query > vec4(0.0)));
+                    sums[n] += select(0.0, bound, first + i < quads);
+                }
             }
         }
         for (var n = 0u; n < PANEL_MEMBERS; n++) { // unroll
@@ -155,6 +170,7 @@ const FORCED = -2.0;
 
 var<workgroup> parts: array<vec4<f32>, THREADS / 4u>;
 var<workgroup> offers: array<f32, THREADS>;
+var<workgroup> is_exact: u32;
 
 // The maximum and the sum. Every thread gets the same bits, so they all take the same decisions.
 fn reduce(thread: u32, value: f32) -> vec2<f32> {
@@ -257,7 +273,17 @@ fn run(index: u32, thread: u32) {
     for (var left = 31u + block_bits; left > 0u; left--) {
         let bit = left - 1u;
         let step = select(vec2(0u, 1u << (bit % 32u)), vec2(1u << ((bit - block_bits) % 32u), 0u), bit >= block_bits);
-        bar = select(bar, bar | step, passed(row, thread, bar | step) >= needed);
+        let found = passed(row, thread, bar | step);
+        bar = select(bar, bar | step, found >= needed);
+        // Once just enough blocks pass, the lower bits change nothing.
+        if call.counts_blocks != 0u {
+            if thread == 0u {
+                is_exact = u32(found == needed);
+            }
+            if workgroupUniformLoad(&is_exact) != 0u {
+                break;
+            }
+        }
     }
 
     storageBarrier();
