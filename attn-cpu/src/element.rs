@@ -148,9 +148,14 @@ pub(crate) fn round_to_i8(value: f32) -> i8 {
 /// Rounds to nearest, ties to even.
 #[inline(always)]
 pub(crate) fn round_to_bf16(value: f32) -> bf16 {
+    if value.is_nan() { bf16::NAN } else { round_number_to_bf16(value) }
+}
+
+/// [`round_to_bf16`], where a NaN's low half is 0.
+#[inline(always)]
+pub(crate) fn round_number_to_bf16(value: f32) -> bf16 {
     let bits = value.to_bits();
-    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16;
-    bf16::from_bits(if value.is_nan() { bf16::NAN.to_bits() } else { rounded as u16 })
+    bf16::from_bits((bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16)
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ mod calls;
 mod candle;
 mod constraints;
 mod formulas;
+mod halves;
 mod kernels;
 mod patterns;
 mod random;

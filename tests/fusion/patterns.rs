@@ -107,7 +107,9 @@ fn long_rows_and_large_products_cross_their_tiles() -> Result<()> {
 #[test]
 fn the_cpu_gives_the_same_bits_on_any_number_of_threads() -> Result<()> {
     // The threads decide how many tiles follow each other, and so which chains run together.
-    let cases: [(Formula, [usize; 2]); 6] = [
+    let cases: [(Formula, [usize; 2]); 8] = [
+        (|x| layer_norm(x, 1e-5), [1100, 992]),
+        (|x| layer_norm(residual(x)?, 1e-5), [1100, 992]),
         (|x| x.softmax(-1), [1100, 1000]),
         (|x| (x.softmax(-1)? * 1000.0)?.tanh(), [1100, 1000]),
         (|x| layer_norm(residual(x)?, 1e-5), [1100, 1000]),
@@ -115,9 +117,12 @@ fn the_cpu_gives_the_same_bits_on_any_number_of_threads() -> Result<()> {
         (|x| (x + per_feature(x, "bias")?)?.gelu_erf(), [100, 1000]),
         (|x| linear(x, 900)?.gelu_erf(), [130, 40]),
     ];
-    for (formula, shape) in cases {
+    let in_f32 = cases[2..].iter().map(|case| (DType::F32, case));
+    for (dtype, &(formula, shape)) in
+        in_f32.chain(cases[..3].iter().map(|case| (DType::BF16, case)))
+    {
         let (engine, graph) = (cpu(), Graph::new());
-        let y = formula(graph.input("x", DType::F32, shape)?)?;
+        let y = formula(graph.input("x", dtype, shape)?)?;
         let mut compiled = checked(&engine, &graph, &[y], &[&[]]);
         let inputs = random_inputs(&compiled, &[], 1, false);
         let [one, three] = [1, 3].map(|threads| {

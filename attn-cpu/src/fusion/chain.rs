@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use attn_api::DType;
 use attn_api::backend::fusion::{Activation, Program, Reduction, Step};
 use attn_api::ir::{BinaryOp, NodeId, Type, UnaryOp};
 
@@ -85,6 +86,8 @@ pub(super) fn codes(program: &Program, step: usize) -> Option<(Code, Option<Code
         Step::Unary(UnaryOp::Exp, a) if is_below_peak(program, a) => (Code::Decay, None),
         Step::Unary(UnaryOp::Exp, _) => (Code::Exp, None),
         Step::Unary(op, _) => (Code::Call(op), None),
+        Step::Round(DType::F16, _) => (Code::RoundF16, None),
+        Step::Round(DType::BF16, _) => (Code::RoundBf16, None),
         Step::Activate(Activation::Relu, _) => (Code::Relu, None),
         Step::Activate(Activation::Silu, _) => (Code::Silu, None),
         Step::Activate(Activation::GeluTanh, _) => (Code::GeluTanh, None),

@@ -6,7 +6,7 @@ use attn_api::backend::fusion::Activation;
 use attn_api::ir::{Type, UnaryOp};
 
 use super::strip::Strip;
-use crate::interpret::operations::{self, truth};
+use crate::interpret::operations;
 use crate::simd::{Simd, vectorized};
 
 /// Terms from the highest power down.
@@ -20,6 +20,20 @@ fn polynomial<S: Simd, const N: usize, const TERMS: usize>(
         sum = sum.mul_add(x, x.number(term));
     }
     sum
+}
+
+/// [`polynomial`], with the even and the odd powers apart. It takes one more step, and waits for
+/// half as many.
+#[inline(always)]
+fn polynomial_in_two<S: Simd, const N: usize, const TERMS: usize>(
+    x: Strip<S, N>,
+    terms: [f32; TERMS],
+) -> Strip<S, N> {
+    let (square, mut sums) = (x.square(), [x.number(terms[0]), x.number(terms[1])]);
+    for term in 2..TERMS {
+        sums[term % 2] = sums[term % 2].mul_add(square, x.number(terms[term]));
+    }
+    sums[TERMS % 2].mul_add(x, sums[(TERMS + 1) % 2])
 }
 
 /// A minimax fit of the exponential up to half of `ln 2`.
@@ -62,33 +76,29 @@ pub(super) fn decay<S: Simd, const N: usize>(x: Strip<S, N>) -> Strip<S, N> {
     polynomial(rest, terms) * rounded.shift_into_exponent()
 }
 
-/// For `x` from -126 to 128, within 2e-7 of the result.
+/// `x / (1 + 2^(slope * of))`. `slope` must be negative.
 #[inline(always)]
-fn exp2<S: Simd, const N: usize>(x: Strip<S, N>) -> Strip<S, N> {
+fn gated<S: Simd, const N: usize>(x: Strip<S, N>, of: Strip<S, N>, slope: f32) -> Strip<S, N> {
     /// Adding it leaves the nearest whole number, with an exponent's bias, in the low bits.
     const ROUNDER: f32 = ((3 << 22) + 127) as f32;
     const FIT: [f32; 6] =
         [1.327_648_8e-3, 9.675_547e-3, 0.055_507_13, 0.240_221_2, 0.693_146_94, 1.0];
-    let rounded = x + x.number(ROUNDER);
-    polynomial(x - (rounded - x.number(ROUNDER)), FIT) * rounded.shift_into_exponent()
-}
-
-/// `x / (1 + 2^exponent)`.
-#[inline(always)]
-fn gated<S: Simd, const N: usize>(x: Strip<S, N>, exponent: Strip<S, N>) -> Strip<S, N> {
-    x / (exp2(exponent.at_least(-126.0).at_most(128.0)) + x.number(1.0))
+    let (of, rounder) = (of.at_least(128.0 / slope).at_most(-126.0 / slope), x.number(ROUNDER));
+    let rounded = of.mul_add(x.number(slope), rounder);
+    let fraction = polynomial_in_two(of.mul_add(x.number(slope), rounder - rounded), FIT);
+    x / fraction.mul_add(rounded.shift_into_exponent(), x.number(1.0))
 }
 
 #[inline(always)]
 pub(super) fn silu<S: Simd, const N: usize>(x: Strip<S, N>) -> Strip<S, N> {
-    gated(x, x * x.number(-LOG2_E))
+    gated(x, x, -LOG2_E)
 }
 
 #[inline(always)]
 pub(super) fn gelu_tanh<S: Simd, const N: usize>(x: Strip<S, N>) -> Strip<S, N> {
     /// `-2 * sqrt(2 / pi) * log2(e)`.
     const SLOPE: f32 = -2.302_208_2;
-    gated(x, x * polynomial(x * x, [SLOPE * 0.044715, SLOPE]))
+    gated(x, x * polynomial(x * x, [0.044715, 1.0]), SLOPE)
 }
 
 /// Within 2.5e-7, and within 5e-7 of `x`, before its last rounding.
@@ -138,8 +148,7 @@ pub(super) fn unary<S: Simd>(simd: S, op: UnaryOp, ty: Type, a: &[u32], out: &mu
 /// A NaN on either side gives one.
 #[inline(always)]
 pub(super) fn larger(a: f32, b: f32) -> f32 {
-    // All ones is a NaN, and a mask is cheaper than another choice.
-    f32::from_bits(if a > b { a } else { b }.to_bits() | truth(a.is_nan()))
+    if a > b || a.is_nan() { a } else { b }
 }
 
 #[cfg(test)]
@@ -171,6 +180,23 @@ mod tests {
             let is_close = (f64::from(got) - wanted).abs() <= bound;
             assert!(if x.is_nan() { got.is_nan() } else { is_close }, "gelu({x}) gave {got}");
         }
+    }
+
+    fn check_silu<S: Simd>(simd: S) {
+        for x in (-80_000..100_000).map(|step| step as f32 / 1000.0) {
+            let got = vectorized!(simd, lanes(&silu(Strip::<S, 1>::splat(simd, x)).vectors[0])[0]);
+            let wanted = Activation::Silu.apply(x.into());
+            // Rounding the exponent matters more as it grows.
+            let bound = wanted.abs() * (5e-7 + 8e-8 * f64::from(-x.min(0.0)));
+            assert!((f64::from(got) - wanted).abs() <= bound, "silu({x}) gave {got}");
+        }
+    }
+
+    #[test]
+    fn silu_is_within_its_bound_with_and_without_fma() {
+        check_silu(simd::Portable::<4, 16>);
+        #[cfg(target_arch = "x86_64")]
+        simd::Avx2::detect().into_iter().for_each(check_silu);
     }
 
     #[test]

@@ -4,6 +4,7 @@
 mod accumulator;
 mod chain;
 mod functions;
+mod halves;
 mod listing;
 mod machine;
 mod memory;

@@ -56,6 +56,8 @@ pub(super) struct Schedule {
     pub(super) chains: usize,
     pub(super) overlap: Option<Overlap>,
     pub(super) writes_pairs: bool,
+    /// Whether no input has more than 16 bits.
+    pub(super) reads_halves: bool,
     pub(super) listing: Arc<str>,
 }
 
@@ -72,6 +74,8 @@ impl Schedule {
                 step.inputs().for_each(|input| may_have_gaps[input.index()] = false);
             }
         }
+        // The even elements of pairs are taken as neighbouring words.
+        may_have_gaps[program.results()[0].index()] &= !writes_pairs;
         let orders = [true, false].map(|holds| stages(job, &levels, holds));
         let listing = list(job, &levels, &orders[0]).into();
         let [mut held, mut streamed] = orders.map(|stages| {
@@ -92,6 +96,7 @@ impl Schedule {
             chains,
             overlap,
             writes_pairs,
+            reads_halves: job.input_types().iter().all(|dtype| dtype.size() <= 2),
             listing,
         })
     }

@@ -4,7 +4,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use crate::simd::{MAX_LANES, Simd, lanes, lanes_mut};
+use crate::simd::{Simd, lanes, lanes_mut};
 
 /// `N` vectors that are meant to stay in the processor's registers.
 #[derive(Clone, Copy)]
@@ -96,90 +96,60 @@ impl<S: Simd, const N: usize> Strip<S, N> {
         }
     }
 
+    /// Stores the points up to `len`.
+    ///
     /// # Safety
     ///
-    /// `len` is at most [`POINTS`](Self::POINTS), and that many words must be writable.
+    /// `len` is [`POINTS`](Self::POINTS), or less in a single vector, and that many words must be
+    /// writable. `STREAM` is as for [`put`].
     #[inline(always)]
-    pub(super) unsafe fn store(self, to: *mut u32, len: usize) {
-        // SAFETY: both ways write `len` words.
-        unsafe {
-            if len != Self::POINTS {
-                return to.copy_from_nonoverlapping({ self }.words().as_ptr(), len);
-            }
-            for n in 0..N {
-                to.cast::<S::Vector>().add(n).write_unaligned(self.vectors[n]);
-            }
+    pub(super) unsafe fn write<const STREAM: usize>(self, to: *mut u8, len: usize) {
+        let bytes = size_of::<f32>() * len.min(S::LANES);
+        for n in 0..N {
+            // SAFETY: these are the vector's words, or fewer where `len` ends.
+            unsafe { put::<S, STREAM>(self.vectors[n], to.add(n * size_of::<S::Vector>()), bytes) };
         }
     }
 
-    /// [`store`](Self::store), round the cache where the processor can.
+    /// Stores each point after the same one of `evens`.
     ///
     /// # Safety
     ///
-    /// `to` must also be a multiple of `BYTES`, which is 16 or 32, and the thread must
-    /// [`fence`](super::memory::fence) later.
+    /// As for [`write`](Self::write), with two words for each point.
     #[inline(always)]
-    pub(super) unsafe fn stream<const BYTES: usize>(self, to: *mut u32, len: usize) {
-        #[cfg(target_arch = "x86_64")]
-        if len == Self::POINTS {
-            use std::arch::x86_64::{
-                _mm_loadu_ps, _mm_stream_ps, _mm256_loadu_ps, _mm256_stream_ps,
-            };
-            for (n, vector) in self.vectors.iter().enumerate() {
-                let (from, to) = (lanes(vector).as_ptr(), to.wrapping_add(n * S::LANES).cast());
-                // SAFETY: these are the vector's lanes and their aligned place, and only AVX2's
-                // vectors have eight.
-                unsafe {
-                    if (BYTES, S::LANES) == (32, 8) {
-                        _mm256_stream_ps(to, _mm256_loadu_ps(from));
-                        continue;
-                    }
-                    for four in 0..S::LANES / 4 {
-                        _mm_stream_ps(to.add(4 * four), _mm_loadu_ps(from.add(4 * four)));
-                    }
-                }
-            }
-            return;
-        }
-        // SAFETY: the caller's promise.
-        unsafe { self.store(to, len) }
-    }
-
-    /// Rounds to bf16 or else f16, and stores that, round the cache if it `STREAMS` and can.
-    ///
-    /// # Safety
-    ///
-    /// `len` is at most [`POINTS`](Self::POINTS), and that many halves must be writable. If it
-    /// `STREAMS`, as for [`stream`](Self::stream) on multiples of 16 bytes.
-    #[inline(always)]
-    pub(super) unsafe fn store_halves<const IS_BF16: bool, const STREAMS: bool>(
+    pub(super) unsafe fn write_pairs<const STREAM: usize>(
         self,
-        to: *mut u16,
+        evens: Self,
+        to: *mut u8,
         len: usize,
     ) {
+        let (size, bytes) = (size_of::<S::Vector>(), 2 * size_of::<f32>() * len.min(S::LANES));
         for n in 0..N {
-            let mut halves = [0_u16; MAX_LANES];
-            if IS_BF16 {
-                self.simd.round_to_bf16(self.vectors[n], cast_slice_mut(&mut halves));
-            } else {
-                self.simd.round_to_f16(self.vectors[n], cast_slice_mut(&mut halves));
-            }
-            let (to, count) = (to.wrapping_add(n * S::LANES), len.saturating_sub(n * S::LANES));
-            // SAFETY: each way writes this vector's halves, or fewer where `len` ends.
+            let [low, high] = self.simd.interleave(evens.vectors[n], self.vectors[n]);
+            // SAFETY: these are the vector's pairs, or fewer where `len` ends.
             unsafe {
-                #[cfg(target_arch = "x86_64")]
-                if STREAMS && S::LANES == 8 && count >= S::LANES {
-                    use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
-                    _mm_stream_si128(to.cast(), _mm_loadu_si128(halves.as_ptr().cast()));
-                    continue;
-                }
-                if count >= S::LANES {
-                    to.copy_from_nonoverlapping(halves.as_ptr(), S::LANES);
-                } else {
-                    to.copy_from_nonoverlapping({ halves }.as_ptr(), count);
+                put::<S, STREAM>(low, to.add(2 * n * size), bytes.min(size));
+                if bytes > size {
+                    put::<S, STREAM>(high, to.add((2 * n + 1) * size), bytes - size);
                 }
             }
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_nan(self) -> bool {
+        let mut marks = self.simd.zero();
+        for pair in 0..N.div_ceil(2) {
+            marks =
+                self.simd.or_nan(marks, self.vectors[2 * pair], self.vectors[(2 * pair + 1) % N]);
+        }
+        self.simd.is_marked(marks)
+    }
+
+    /// Keeps the compiler from working out what follows before a branch, to save the branch.
+    #[inline(always)]
+    pub(super) fn pinned(self) -> Self {
+        each!(self, n => self.simd.pin(self.vectors[n]))
     }
 
     /// For a `function` so small that the compiler finds its vector instruction.
@@ -239,6 +209,47 @@ impl<S: Simd, const N: usize> Strip<S, N> {
     }
 }
 
+/// Stores a vector's first bytes. Unless `STREAM` is 0, they go round the cache if they can.
+///
+/// # Safety
+///
+/// There are at most a vector's bytes, and they must be writable. `STREAM` is 0, 16 or 32. If it is
+/// not 0, all of a row's vectors must start on multiples of it, or of their size if that is less,
+/// and the thread must [`fence`](super::memory::fence) later.
+#[inline(always)]
+pub(super) unsafe fn put<S: Simd, const STREAM: usize>(
+    vector: S::Vector,
+    to: *mut u8,
+    bytes: usize,
+) {
+    let size = size_of::<S::Vector>();
+    // SAFETY: each way writes `bytes` of the vector, and only AVX2's vectors have 32.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if STREAM > 0 && (bytes == size || bytes == 16) {
+            use std::arch::x86_64::{
+                _mm_loadu_ps, _mm_stream_ps, _mm256_loadu_ps, _mm256_stream_ps,
+            };
+            let from = lanes(&vector).as_ptr();
+            if (STREAM, size, bytes) == (32, 32, 32) {
+                return _mm256_stream_ps(to.cast(), _mm256_loadu_ps(from));
+            }
+            _mm_stream_ps(to.cast(), _mm_loadu_ps(from));
+            if bytes > 16 {
+                _mm_stream_ps(to.add(16).cast(), _mm_loadu_ps(from.add(4)));
+            }
+            return;
+        }
+        if bytes == size {
+            to.cast::<S::Vector>().write_unaligned(vector);
+        } else if bytes == size / 2 {
+            to.copy_from_nonoverlapping(lanes(&vector).as_ptr().cast(), size / 2);
+        } else {
+            to.copy_from_nonoverlapping(lanes(&{ vector }).as_ptr().cast(), bytes);
+        }
+    }
+}
+
 macro_rules! operators {
     ($($operator:ident $method:ident),*) => {$(
         impl<S: Simd, const N: usize> $operator for Strip<S, N> {
@@ -260,29 +271,5 @@ impl<S: Simd, const N: usize> Div for Strip<S, N> {
     #[inline(always)]
     fn div(self, other: Self) -> Self {
         self.zip(other, |a, b| a / b)
-    }
-}
-
-#[cfg(all(test, target_arch = "x86_64"))]
-mod tests {
-    use super::*;
-    use crate::element::round_to_bf16;
-    use crate::simd::{Avx2, vectorized};
-
-    #[test]
-    fn vectors_round_to_bf16_as_numbers_do() {
-        let Some(simd) = Avx2::detect() else { return };
-        for high in 0..=u32::from(u16::MAX) {
-            let words =
-                [0, 1, 0x7ffe, 0x7fff, 0x8000, 0x8001, 0xfffe, 0xffff].map(|low| high << 16 | low);
-            // SAFETY: both arrays have the eight elements of a vector.
-            let got = vectorized!(simd, unsafe {
-                let mut halves = [0; 8];
-                Strip::<_, 1>::load(simd, words.as_ptr(), 8)
-                    .store_halves::<true, false>(halves.as_mut_ptr(), 8);
-                halves
-            });
-            assert_eq!(got, words.map(|word| round_to_bf16(f32::from_bits(word)).to_bits()));
-        }
     }
 }

@@ -69,6 +69,29 @@ fn rows_of_every_length_of_strip_are_right() {
 }
 
 #[test]
+fn halves_are_right_in_every_length_of_strip() {
+    for dtype in [F16, BF16] {
+        for columns in [7, 32, 96, 107, 128] {
+            check(&[
+                FusedCase::chain(dtype, [131, columns]).with_nans(),
+                FusedCase::chain(dtype, [2, columns]),
+                FusedCase::gate(dtype, [131, columns], false),
+                FusedCase::softmax(dtype, [600, columns]).with_nans(),
+                FusedCase::norm(dtype, [600, columns], true, false).with_nans(),
+                FusedCase::norm(dtype, [600, columns], true, true),
+                FusedCase::norm(dtype, [600, columns], false, false),
+                FusedCase::group_norm(dtype, [2, 3, 4, 8 * columns]),
+                FusedCase::rope(dtype, [1, 3, 5, columns], true).with_nans(),
+                FusedCase::rope(dtype, [2, 9, 1, columns], true),
+                FusedCase::rope(dtype, [1, 3, 5, columns], false),
+                FusedCase::rope(dtype, [2, 9, 1, columns], false).with_nans(),
+                FusedCase::product(dtype, [2, 7, columns, 9], [true; 2], 2, Some(Activation::Gelu)),
+            ]);
+        }
+    }
+}
+
+#[test]
 fn rows_that_go_piece_by_piece_are_right() {
     check(&[
         FusedCase::group_norm(F32, [2, 3, 4, 531]),
@@ -106,6 +129,9 @@ fn outputs_that_go_round_the_cache_are_right_at_any_alignment() {
         FusedCase::softmax(F32, [8200, 1024]),
         FusedCase::copy(BF16, [16_301, 1031], false),
         FusedCase::copy(F16, [16_400, 1024], false),
+        FusedCase::chain(BF16, [16_400, 1032]),
+        FusedCase::gate(F16, [16_400, 1032], false),
+        FusedCase::rope(BF16, [1, 4100, 32, 64], true),
         FusedCase::norm(F32, [8200, 1028], true, false),
         FusedCase::rope(F32, [1, 2050, 32, 64], true),
     ]);

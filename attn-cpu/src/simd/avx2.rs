@@ -32,6 +32,17 @@ impl Avx2 {
     }
 }
 
+/// A shuffle's pattern. If the compiler saw it, it would choose other and slower shuffles.
+#[cfg(feature = "fusion")]
+#[inline]
+#[target_feature(enable = "avx")]
+fn hidden(words: [u32; 8]) -> __m256i {
+    let mut pattern: __m256i = bytemuck::cast(words);
+    // SAFETY: the template is a comment, so no instruction runs.
+    unsafe { asm!("/* {} */", inout(ymm_reg) pattern, options(pure, nomem, nostack)) };
+    pattern
+}
+
 impl Simd for Avx2 {
     type Vector = __m256;
 
@@ -67,16 +78,35 @@ impl Simd for Avx2 {
             _mm256_or_ps(value, _mm256_cmp_ps::<_CMP_UNORD_Q>(a, b))
         }
 
-        fn round_to_bf16(vector: __m256, values: &mut [bf16]) {
-            let bits = _mm256_castps_si256(vector);
-            let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
-            let raised = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
-            let is_nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(vector, vector));
-            let nan = _mm256_set1_epi32(i32::from(bf16::NAN.to_bits()));
-            let rounded = _mm256_blendv_epi8(_mm256_srli_epi32::<16>(raised), nan, is_nan);
-            let high = _mm256_extracti128_si256::<1>(rounded);
-            let halves = _mm_packus_epi32(_mm256_castsi256_si128(rounded), high);
-            _mm_storeu_si128(values[..8].as_mut_ptr().cast(), halves);
+        fn is_marked(marks: __m256) -> bool { _mm256_movemask_ps(marks) != 0 }
+
+        fn widen_bf16_by_shuffle(values: &[bf16]) -> __m256 {
+            let both = _mm256_broadcastsi128_si256(_mm_loadu_si128(values[..8].as_ptr().cast()));
+            let places = std::array::from_fn(|half| 0x0100_ffff + 0x0202_0000 * half as u32);
+            _mm256_castsi256_ps(_mm256_shuffle_epi8(both, hidden(places)))
+        }
+
+        // The high and the low halves are gathered first, so that sixteen round at once.
+        fn pack_bf16(a: __m256, b: __m256, alternates: bool) -> __m256 {
+            let (a, b) = (_mm256_castps_si256(a), _mm256_castps_si256(b));
+            let (high, low) = if alternates {
+                (
+                    _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(a), b),
+                    _mm256_blend_epi16::<0xaa>(a, _mm256_slli_epi32::<16>(b)),
+                )
+            } else {
+                const SORTED: [u32; 4] = [0x0504_0100, 0x0d0c_0908, 0x0706_0302, 0x0f0e_0b0a];
+                let places = hidden(std::array::from_fn(|word| SORTED[word % 4]));
+                let (a, b) = (_mm256_shuffle_epi8(a, places), _mm256_shuffle_epi8(b, places));
+                (_mm256_unpackhi_epi64(a, b), _mm256_unpacklo_epi64(a, b))
+            };
+            let is_even = _mm256_andnot_si256(high, _mm256_set1_epi16(1));
+            let carry = _mm256_srli_epi16::<15>(_mm256_subs_epu16(low, is_even));
+            let rounded = _mm256_add_epi16(high, carry);
+            _mm256_castsi256_ps(match alternates {
+                true => rounded,
+                false => _mm256_permute4x64_epi64::<0xd8>(rounded),
+            })
         }
     }
 

@@ -93,6 +93,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         from_fn(|lane| if has_nan(lane) { f32::NAN } else { lanes(&value)[lane] })
     }
 
+    /// Whether [`or_nan`](Self::or_nan) has changed any lane of a vector of zeros.
+    #[cfg(feature = "fusion")]
+    #[inline(always)]
+    fn is_marked(self, marks: Self::Vector) -> bool {
+        lanes(&marks).iter().fold(0, |all, lane| all | lane.to_bits()) != 0
+    }
+
     /// Hints that the cache line at `address`, which need not be valid, will be read soon.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
@@ -129,13 +136,34 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         }
     }
 
-    /// Rounds into the first `LANES` values, to nearest and ties to even.
+    /// [`widen_bf16`](Self::widen_bf16), for a caller with a register to spare.
     #[cfg(feature = "fusion")]
     #[inline(always)]
-    fn round_to_bf16(self, vector: Self::Vector, values: &mut [bf16]) {
-        for (value, &lane) in values.iter_mut().zip(lanes(&vector)) {
-            *value = crate::element::round_to_bf16(lane);
+    fn widen_bf16_by_shuffle(self, values: &[bf16]) -> Self::Vector {
+        self.widen_bf16(values)
+    }
+
+    /// Rounds into one vector of halves: all of `a` and then `b`, or each in turn. A NaN's low
+    /// half must be 0.
+    #[cfg(feature = "fusion")]
+    #[inline(always)]
+    fn pack_bf16(self, a: Self::Vector, b: Self::Vector, alternates: bool) -> Self::Vector {
+        let mut halves = [[bf16::ZERO; MAX_LANES]; 2];
+        for lane in 0..Self::LANES {
+            halves[0][lane] = crate::element::round_number_to_bf16(lanes(&a)[lane]);
+            halves[1][lane] = crate::element::round_number_to_bf16(lanes(&b)[lane]);
         }
+        pack::<Self, _>(halves, alternates)
+    }
+
+    /// As [`pack_bf16`](Self::pack_bf16), with any NaN.
+    #[cfg(feature = "fusion")]
+    #[inline(always)]
+    fn pack_f16(self, a: Self::Vector, b: Self::Vector, alternates: bool) -> Self::Vector {
+        let mut halves = [[f16::ZERO; MAX_LANES]; 2];
+        self.round_to_f16(a, &mut halves[0]);
+        self.round_to_f16(b, &mut halves[1]);
+        pack::<Self, _>(halves, alternates)
     }
 
     #[inline(always)]
@@ -185,6 +213,27 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
             to[row * to_stride] = square[row];
         }
     }
+}
+
+/// The first `LANES` halves of each array as one vector: one array after the other, or each in turn.
+#[cfg(feature = "fusion")]
+#[inline(always)]
+fn pack<S: Simd, T: Pod>([a, b]: [[T; MAX_LANES]; 2], alternates: bool) -> S::Vector {
+    let mut vector = S::Vector::zeroed();
+    let halves = bytemuck::cast_slice_mut(lanes_mut(&mut vector));
+    for lane in 0..S::LANES {
+        let [first, second] =
+            if alternates { [2 * lane, 2 * lane + 1] } else { [lane, S::LANES + lane] };
+        (halves[first], halves[second]) = (a[lane], b[lane]);
+    }
+    vector
+}
+
+/// Makes the caller align its frame for vectors. Left alone, the compiler spills them to any multiple
+/// of 16 bytes, and a spill that lies across two pages can double the time of a loop.
+#[inline(always)]
+pub(crate) fn align_stack<S: Simd>() {
+    std::hint::black_box(&mut std::mem::MaybeUninit::<S::Vector>::uninit());
 }
 
 /// `a * b + c` on scalars, for loops that the compiler vectorises.

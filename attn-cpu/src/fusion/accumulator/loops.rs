@@ -4,8 +4,9 @@
 use std::marker::PhantomData;
 
 use super::actions::*;
+use super::operand::*;
 use super::threading::{Threaded, Walk};
-use super::{Code, Operation};
+use super::{Code, Operation, rope};
 use crate::fusion::strip::Strip;
 use crate::simd::Simd;
 
@@ -17,19 +18,20 @@ impl<A: Action, B: Action> Action for Then<A, B> {
     #[inline(always)]
     unsafe fn apply<S: Simd, const N: usize>(x: Strip<S, N>, here: Here) -> Strip<S, N> {
         // SAFETY: the caller vouches for both actions, and B's operations follow A's.
-        unsafe {
-            let next = Here { operation: here.operation.add(A::OPERATIONS), ..here };
-            B::apply(A::apply(x, here), next)
-        }
+        unsafe { B::apply(A::apply(x, here), here.after(A::OPERATIONS)) }
     }
 }
 
 /// Whether the operations have exactly these codes, and these sorts of operand where one is given.
-fn are(operations: &[Operation], chain: &[(Code, Option<usize>)]) -> bool {
-    let is_same = |(operation, &(code, sort)): (&Operation, &(Code, Option<usize>))| {
-        operation.code == code && sort.is_none_or(|sort| sort == operation.operand.sort())
+fn are(mut operations: &[Operation], chain: &[(Code, Option<Sort>)]) -> bool {
+    let takes = |&(code, sort): &(Code, Option<Sort>)| {
+        // The addend is in an operation of its own.
+        let taken = operations.split_off(..1 + usize::from(code == Code::MulAdd));
+        taken.is_some_and(|taken| {
+            taken[0].code == code && sort.is_none_or(|sort| sort == taken[0].operand.sort)
+        })
     };
-    operations.len() == chain.len() && operations.iter().zip(chain).all(is_same)
+    chain.iter().all(takes) && operations.is_empty()
 }
 
 macro_rules! action {
@@ -37,23 +39,16 @@ macro_rules! action {
     ($first:ty, $($rest:ty),+) => { Then<$first, action!($($rest),+)> };
 }
 
-/// The loop, if the operations are this chain. Each name is a code and its action, with the sort of
-/// operand if the action has variants. `..` is each write but that of pairs.
+/// Returns the loop, if the operations are this chain. Each name is a code and its action, with the
+/// sort of its operand if it has several.
 macro_rules! compiled {
     ($operations:ident, $($name:ident $(<$sort:ident>)?)+) => {{
-        const CHAIN: &[(Code, Option<usize>)] = &[$((Code::$name, [$(Some($sort),)? None][0])),+];
-        are($operations, CHAIN)
-            .then(S::compiled::<action!($($name $(<$sort>)?),+), { CHAIN.len() }>)
+        let chain = const { &[$((Code::$name, [$(Some($sort),)? None][0])),+] };
+        if are($operations, chain) {
+            const LEN: usize = 0 $(+ <$name as Action>::OPERATIONS)+;
+            return Some(S::compiled::<action!($($name $(<$sort>)?),+), LEN>());
+        }
     }};
-    ($operations:ident, $($a:ident $(<$x:ident>)?)+ .. $($b:ident $(<$y:ident>)?)*) => {
-        compiled!($operations, $($a $(<$x>)?)+ Store<ROWS> $($b $(<$y>)?)*)
-            .or(compiled!($operations, $($a $(<$x>)?)+ Stream $($b $(<$y>)?)*))
-            .or(compiled!($operations, $($a $(<$x>)?)+ StreamNarrow $($b $(<$y>)?)*))
-            .or(compiled!($operations, $($a $(<$x>)?)+ StoreF16 $($b $(<$y>)?)*))
-            .or(compiled!($operations, $($a $(<$x>)?)+ StoreBf16 $($b $(<$y>)?)*))
-            .or(compiled!($operations, $($a $(<$x>)?)+ StreamF16 $($b $(<$y>)?)*))
-            .or(compiled!($operations, $($a $(<$x>)?)+ StreamBf16 $($b $(<$y>)?)*))
-    };
 }
 
 /// The loop for these operations, which lack their end. It gives the same bits as they would.
@@ -62,26 +57,61 @@ pub(super) fn find<S: Threaded>(list: &[Operation]) -> Option<Walk<S>> {
     if !S::HAS_FMA {
         return None;
     }
-    let loops = [
-        // A norm's statistics.
-        compiled!(list, Load<ROWS> FoldSum),
-        compiled!(list, Load<ROWS> Add<ROWS> Store<ROWS> FoldSum),
-        compiled!(list, Load<ROWS> Square FoldSum),
-        compiled!(list, Load<ROWS> Sub<NUMBER> Square FoldSum),
-        // Its results, alone or ahead of the next tile's statistics.
-        compiled!(list, Load<ROWS> Sub<NUMBER> Mul<NUMBER> Mul<NUMBER> Add<NUMBER> ..),
-        compiled!(list, Load<ROWS> Sub<NUMBER> Mul<NUMBER> Mul<ROWS> Add<ROWS> ..),
-        compiled!(list, Load<ROWS> Sub<NUMBER> Mul<NUMBER> Mul<ROWS> Add<ROWS> ..
-            Load<ROWS> Sub<NUMBER> Square FoldSum),
-        compiled!(list, Load<ROWS> Mul<NUMBER> Mul<ROWS> .. Load<ROWS> Square FoldSum),
-        // Softmax.
-        compiled!(list, Load<ROWS> FoldMax),
-        compiled!(list, Load<ROWS> Sub<NUMBER> Decay Store<ROWS> FoldSum),
-        compiled!(list, Load<ROWS> Mul<NUMBER> ..
-            Load<ROWS> Sub<NUMBER> Decay Store<ROWS> FoldSum),
-        // Activations.
-        compiled!(list, Load<ROWS> Add<ROWS> Gelu ..),
-        compiled!(list, Load<ROWS> Silu Mul<ROWS> ..),
+    let finders = [
+        rows::<S, WORDS, WORDS, WORDS, WORDS>,
+        rows::<S, WORDS, WORDS, WORDS, F16>,
+        rows::<S, WORDS, WORDS, WORDS, BF16>,
+        rows::<S, WORDS, WORDS, BF16, BF16>,
+        rows::<S, WORDS, WORDS, DEALT, DEALT>,
+        rows::<S, F16, F16, WORDS, F16>,
+        rows::<S, F16, F16, F16, F16>,
+        rows::<S, BF16, DEALT, WORDS, BF16>,
+        rows::<S, DEALT, DEALT, DEALT, DEALT>,
+        rope::find::<S, WORDS, WORDS>,
+        rope::find::<S, F16, WORDS>,
+        rope::find::<S, F16, F16>,
+        rope::find::<S, BF16, WORDS>,
+        rope::find::<S, DEALT, DEALT>,
+        rope::find::<S, ALTERNATE_WORDS, WORDS>,
+        rope::find::<S, ALTERNATE_F16, F16>,
+        rope::find::<S, ALTERNATE_BF16, BF16>,
+        rounded_rms_norm,
     ];
-    loops.into_iter().flatten().next()
+    finders.into_iter().find_map(|finder| finder(list))
+}
+
+/// The chains that read `IN`, with weights of the sort `W`, and write `OUT`. A chain that has no
+/// other rows reads the same input as `ALONE`.
+fn rows<S: Threaded, const IN: Sort, const ALONE: Sort, const W: Sort, const OUT: Sort>(
+    list: &[Operation],
+) -> Option<Walk<S>> {
+    // A norm's statistics.
+    compiled!(list, Load<ALONE> FoldSum);
+    compiled!(list, Load<IN> Add<IN> Store<WORDS> FoldSum);
+    compiled!(list, Load<ALONE> FoldSquares);
+    compiled!(list, Load<ALONE> Sub<NUMBER> FoldSquares);
+    // Its results, alone or ahead of the next tile's statistics.
+    compiled!(list, Load<IN> Sub<NUMBER> Mul<NUMBER> MulAdd<NUMBER> Write<OUT>);
+    compiled!(list, Load<IN> Sub<NUMBER> Mul<NUMBER> MulAdd<W> Write<OUT>);
+    compiled!(list, Load<IN> Sub<NUMBER> Mul<NUMBER> MulAdd<W> Write<OUT>
+        Load<ALONE> Sub<NUMBER> FoldSquares);
+    compiled!(list, Load<IN> Mul<NUMBER> Mul<W> Write<OUT> Load<ALONE> FoldSquares);
+    // Softmax.
+    compiled!(list, Load<ALONE> FoldMax);
+    compiled!(list, Load<IN> Sub<NUMBER> Decay Store<WORDS> FoldSum);
+    compiled!(list, Load<WORDS> Mul<NUMBER> Write<OUT>
+        Load<IN> Sub<NUMBER> Decay Store<WORDS> FoldSum);
+    // Activations.
+    compiled!(list, Load<IN> Add<W> Gelu Write<OUT>);
+    compiled!(list, Load<IN> Silu Mul<IN> Write<OUT>);
+    None
+}
+
+/// Llama's, which rounds before its weights.
+fn rounded_rms_norm<S: Threaded>(list: &[Operation]) -> Option<Walk<S>> {
+    compiled!(list, Load<F16> Mul<NUMBER> RoundF16 Mul<WORDS> Write<F16> Load<F16> FoldSquares);
+    compiled!(list, Load<F16> Mul<NUMBER> RoundF16 Mul<F16> Write<F16> Load<F16> FoldSquares);
+    compiled!(list, Load<DEALT> Mul<NUMBER> RoundBf16 Mul<DEALT> Write<DEALT>
+        Load<DEALT> FoldSquares);
+    None
 }

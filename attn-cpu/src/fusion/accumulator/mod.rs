@@ -5,18 +5,25 @@
 
 mod actions;
 mod loops;
+mod operand;
+mod rope;
+mod shorten;
 mod threading;
 
 use attn_api::ir::UnaryOp;
 
 use crate::simd::{CACHE_LINE, MAX_LANES, Simd};
+pub(super) use operand::Operand;
+use operand::step;
 pub(super) use threading::Threaded;
 use threading::{Handler, Walk};
 
 /// The vectors that a call can pass in registers.
 const VECTORS: usize = 8;
+/// The fewest vectors in a strip, but for the single ones at the end of a row.
+pub(super) const SHORT_VECTORS: usize = VECTORS / 2;
 /// The vectors in a strip. A row takes the longest ones that fit.
-const LENGTHS: [usize; 3] = [VECTORS, VECTORS / 2, 1];
+const LENGTHS: [usize; 3] = [VECTORS, SHORT_VECTORS, 1];
 /// The points of the longest strip on any instruction set.
 pub(super) const MAX_STRIP: usize = VECTORS * MAX_LANES;
 
@@ -29,6 +36,8 @@ pub(super) enum Code {
     /// The operand less the accumulator.
     SubFrom,
     Mul,
+    /// Times the operand, plus the next operation's, which is of the same sort.
+    MulAdd,
     Div,
     /// The operand over the accumulator.
     DivInto,
@@ -45,64 +54,21 @@ pub(super) enum Code {
     Gelu,
     /// Any other function of a float, through memory.
     Call(UnaryOp),
+    /// These two round to 16 bits, and widen again.
+    RoundF16,
+    RoundBf16,
+    /// To a register or a strip.
     Store,
-    /// Round the cache, to rows that start on multiples of 32 bytes.
-    Stream,
-    /// The same, on multiples of 16 bytes.
-    StreamNarrow,
-    /// These four round to 16 bits. They stream to rows that start on multiples of 16 bytes.
-    StoreF16,
-    StoreBf16,
-    StreamF16,
-    StreamBf16,
+    /// To an output's type, and round the cache if the operand streams.
+    Write,
     /// The accumulator has the odd elements, and the next operation's operand the even ones.
-    StorePairs,
-    /// The same, round the cache and on multiples of 16 bytes.
-    StreamPairs,
+    WritePairs,
     /// Into the row's one vector.
     FoldSum,
+    /// [`Square`](Self::Square) and then that.
+    FoldSquares,
     FoldMax,
     End,
-}
-
-/// Where a value is over a tile. Distances are in bytes.
-#[derive(Clone, Copy)]
-pub(super) struct Operand {
-    first: *mut u8,
-    /// From row to row.
-    pitch: usize,
-    /// From point to point. With 0, all of a row's strips have one place.
-    step: usize,
-    /// Whether that place has one word for all the points.
-    is_number: bool,
-}
-
-impl Operand {
-    pub(super) const NONE: Self = Self::words(std::ptr::null(), 0, 0);
-
-    /// The distances are in words.
-    pub(super) const fn words(first: *const u32, pitch: usize, step: usize) -> Self {
-        Self::elements(first.cast_mut().cast(), size_of::<u32>(), pitch, step)
-    }
-
-    /// The distances are in elements of this many bytes.
-    pub(super) const fn elements(first: *mut u8, size: usize, pitch: usize, step: usize) -> Self {
-        Self { first, pitch: pitch.wrapping_mul(size), step: step * size, is_number: false }
-    }
-
-    /// One word for each row.
-    pub(super) fn numbers(first: *const u32, pitch: usize) -> Self {
-        Self { is_number: true, ..Self::words(first, pitch, 0) }
-    }
-
-    fn sort(&self) -> usize {
-        if self.is_number { actions::NUMBER } else { self.step }
-    }
-
-    /// Whether each strip's words are neighbours, as those of a chain's first operand must be.
-    pub(super) fn is_whole_strips(&self) -> bool {
-        !self.is_number && self.step <= size_of::<u32>()
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -124,12 +90,16 @@ pub(super) struct Ahead {
 impl Ahead {
     pub(super) const MAX_STEP: usize = 4;
 
-    /// The part of a strip of `N` vectors. Asking for a line twice is quicker than a branch.
+    /// The part of a strip of `N` vectors. An odd step asks for some lines twice, which is quicker
+    /// than counting.
     #[inline(always)]
     fn prefetch<S: Simd, const N: usize>(self, simd: S, point: usize) {
-        const POINTS: usize = CACHE_LINE / Ahead::MAX_STEP;
-        for line in 0..(N * S::LANES).div_ceil(POINTS) {
-            simd.prefetch(self.first.wrapping_add((point + line * POINTS) * self.step));
+        let first = self.first.wrapping_add(point * self.step);
+        let lines = |step: usize| (N * S::LANES * step).div_ceil(CACHE_LINE);
+        let (half, all) = (lines(Self::MAX_STEP / 2), lines(Self::MAX_STEP));
+        (0..half).for_each(|line| simd.prefetch(first.wrapping_add(line * CACHE_LINE)));
+        if self.step > Self::MAX_STEP / 2 {
+            (half..all).for_each(|line| simd.prefetch(first.wrapping_add(line * CACHE_LINE)));
         }
     }
 }
@@ -165,16 +135,21 @@ impl<S: Threaded> Operations<S> {
         self.ahead.clear();
     }
 
+    /// Adds a chain's operations and the end, and empties their list. See [`shorten::deal`].
+    pub(super) fn finish(&mut self, chain: &mut Vec<(Code, Operand)>, all_deal: bool) {
+        shorten::fuse(chain);
+        shorten::deal(chain, all_deal);
+        chain.drain(..).for_each(|(code, operand)| self.push(code, operand));
+        self.push(Code::End, Operand::NONE);
+    }
+
     #[inline(always)]
-    pub(super) fn push(&mut self, code: Code, operand: Operand) {
-        let Operand { first, pitch, step, is_number } = operand;
+    fn push(&mut self, code: Code, operand: Operand) {
         match self.list.get_mut(self.len) {
-            Some(Operation { code: known, operand: own, .. })
-                if (*known, own.step, own.is_number) == (code, step, is_number) =>
-            {
-                (own.first, own.pitch) = (first, pitch);
+            Some(known) if (known.code, known.operand.sort) == (code, operand.sort) => {
+                known.operand = operand;
             }
-            _ => self.replace(code, Operand { first, pitch, step, is_number }),
+            _ => self.replace(code, operand),
         }
         self.len += 1;
     }
@@ -183,7 +158,7 @@ impl<S: Threaded> Operations<S> {
     fn replace(&mut self, code: Code, operand: Operand) {
         self.list.truncate(self.len);
         self.list.push(Operation {
-            handlers: actions::handlers::<S>(code, &operand),
+            handlers: actions::handlers::<S>(code, operand.sort),
             operand,
             code,
         });
@@ -203,11 +178,11 @@ impl<S: Threaded> Operations<S> {
     ///
     /// # Safety
     ///
-    /// The first loads [whole strips](Operand::is_whole_strips), and the last is [`Code::End`]. Each operand has
-    /// the words that its code reads or writes, at every point.
+    /// The first is [`Code::Load`], and the last [`Code::End`]. Each operand has the elements
+    /// that its code reads or writes, at every point.
     pub(super) unsafe fn run(&self, rows: usize, columns: usize) {
         let is_flat =
-            |Operation { operand, .. }: &Operation| operand.pitch == operand.step * columns;
+            |Operation { operand, .. }: &Operation| operand.pitch == step(operand.sort) * columns;
         let is_one_row = rows > 1 && self.list[..self.len].iter().all(is_flat);
         let [rows, columns] = if is_one_row { [1, rows * columns] } else { [rows, columns] };
         let [long, short] = [0, 1].map(|length| columns - columns % (LENGTHS[length] * S::LANES));

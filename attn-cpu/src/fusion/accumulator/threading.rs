@@ -23,7 +23,7 @@ pub(in crate::fusion) trait Threaded: Simd {
     /// The walk that takes strips of `N` vectors from handler to handler.
     fn walk<const N: usize>() -> Walk<Self>;
 
-    /// The walk of the longest strips through exactly the `LEN` operations of `A`, with no handler.
+    /// The walk of the longest strips through `A`, with no handler. It copies `LEN` operations.
     fn compiled<A: Action, const LEN: usize>() -> Walk<Self>;
 }
 
@@ -107,24 +107,29 @@ macro_rules! threaded {
             /// As for a [`Walk`].
             $(#[target_feature(enable = $features)])?
             unsafe fn walk<const N: usize>(simd: S, first: *const Operation, span: Span<'_>) {
-                // SAFETY: the first operation loads whole strips, and others follow it.
+                // SAFETY: the first operation loads, and others follow it.
                 unsafe {
+                    // The commonest load is made here, which saves a jump.
+                    let loads = (*first).operand.is_whole_strips();
                     each_strip!(simd, first, span, |here| {
                         let mut all = [simd.zero(); VECTORS];
-                        all[..N].copy_from_slice(&here.whole_strip::<S, N>(simd).vectors);
-                        call::<N>(simd, Here { operation: first.add(1), ..here }, all)
+                        if loads {
+                            all[..N].copy_from_slice(&here.whole_strip::<S, N>(simd).vectors);
+                        }
+                        call::<N>(simd, Here { operation: first.add(loads.into()), ..here }, all)
                     });
                 }
             }
 
             /// # Safety
             ///
-            /// As for a [`Walk`], and the operations are `A`'s `LEN`.
+            /// As for a [`Walk`], and `A`'s operations are among the first `LEN` of the list.
             $(#[target_feature(enable = $features)])?
             unsafe fn compiled<A: Action, const LEN: usize>(
                 simd: S, first: *const Operation, span: Span<'_>,
             ) {
                 const N: usize = VECTORS;
+                simd::align_stack::<S>();
                 // SAFETY: the caller's promise.
                 unsafe {
                     // No store can change a copy, so its addresses stay in registers.

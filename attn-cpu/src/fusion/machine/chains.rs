@@ -2,16 +2,15 @@
 
 use std::slice;
 
-use attn_api::DType;
 use attn_api::backend::fusion::{Level, Reduction, Step};
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{MAX_ROWS, Machine, Source, Tile, Values};
 use crate::fusion::accumulator::{Ahead, Code, MAX_STRIP, Operand, Threaded};
 use crate::fusion::chain::{Chain, Link};
 use crate::fusion::functions::larger;
 use crate::fusion::memory::{self, is_worth_streaming};
-use crate::simd::{MAX_LANES, Simd};
+use crate::simd::{Simd, lanes, vectorized};
 
 impl<S: Threaded> Machine<'_, S> {
     /// # Safety
@@ -26,8 +25,8 @@ impl<S: Threaded> Machine<'_, S> {
             // SAFETY: the late chain's values are in the other bank, which this tile leaves alone.
             unsafe { self.carry_late(chain) };
         }
-        self.begin(chain);
-        for &link in &chain.links[1..] {
+        self.share_prefetches(chain);
+        for &link in &chain.links {
             let (code, operand) = match link {
                 Link::With(Code::Div, step) => self.divide_by(step),
                 Link::With(code, step) => (code, self.operand(step)),
@@ -52,27 +51,22 @@ impl<S: Threaded> Machine<'_, S> {
                 }
                 Link::Write { write, evens, register } => {
                     let step = 1 + usize::from(evens.is_some());
-                    let (operand, code) = self.in_output(write, step).unwrap_or_else(|| {
+                    let operand = self.in_output(write, step).unwrap_or_else(|| {
                         staged |= 1 << write;
-                        (Operand::words(self.register(register), step * columns, step), Code::Store)
+                        Operand::words(self.register(register), step * columns, step)
                     });
                     match evens {
-                        None => (code, operand),
+                        None => (Code::Write, operand),
                         Some(evens) => {
-                            let code = if code == Code::Store {
-                                Code::StorePairs
-                            } else {
-                                Code::StreamPairs
-                            };
-                            self.push(chain, code, operand);
+                            self.push(Code::WritePairs, operand);
                             (Code::Load, self.operand(evens))
                         }
                     }
                 }
             };
-            self.push(chain, code, operand);
+            self.push(code, operand);
         }
-        self.push(chain, Code::End, Operand::NONE);
+        self.operations[chain.index].finish(&mut self.draft, self.all_deal);
         let is_late = self.overlap.is_some_and(|overlap| overlap.late == chain.index);
         if is_late && staged == 0 && matches!(self.source, Source::Walk { next: Some(_) }) {
             std::mem::swap(&mut self.late, &mut self.operations[chain.index]);
@@ -112,21 +106,15 @@ impl<S: Threaded> Machine<'_, S> {
     }
 
     #[inline(always)]
-    fn push(&mut self, chain: &Chain, code: Code, operand: Operand) {
-        self.operations[chain.index].push(code, operand);
+    fn push(&mut self, code: Code, operand: Operand) {
+        self.draft.push((code, Operand { has_short_nans: self.has_short_nans, ..operand }));
     }
 
-    /// The chain's first load, and its share of the prefetches. The hardware fetches nothing ahead
+    /// Gives the chain its share of the prefetches. The hardware fetches nothing ahead
     /// while a tile is computed, and many prefetches at once would only wait for each other.
     #[inline(always)]
-    fn begin(&mut self, chain: &Chain) {
+    fn share_prefetches(&mut self, chain: &Chain) {
         let Tile { rows, columns, .. } = self.tile;
-        let first = self.operand(chain.links[0].operand().expect("a chain begins with a load"));
-        if !first.is_whole_strips() {
-            let staging = self.register(self.schedule.registers);
-            self.push(chain, Code::Load, Operand::words(staging, 0, 0));
-        }
-        self.push(chain, Code::Load, first);
         let inputs = self.ahead.len() as f32;
         for (input, (next, bytes)) in self.ahead.iter_mut().enumerate() {
             // The inputs round at different places, so that their errors do not add up.
@@ -143,14 +131,15 @@ impl<S: Threaded> Machine<'_, S> {
 
     #[inline(always)]
     fn operand(&self, step: usize) -> Operand {
-        match (self.schedule.levels[step], self.points[step]) {
+        let operand = match (self.schedule.levels[step], self.points[step]) {
             (Level::Uniform, _) => Operand::numbers(self.row_values(step), 0),
             (Level::Row, _) => Operand::numbers(self.row_values(step), 1),
             (_, Values::Rows(first, pitch)) => Operand::words(first, pitch, 1),
-            (_, Values::Alternate(first, pitch)) => Operand::words(first, pitch, 2),
+            (_, Values::Elements(first, pitch, step)) => Operand::elements(first, pitch, step),
             (_, Values::Numbers(first, pitch)) => Operand::numbers(first, pitch),
             (_, Values::Strip(first)) => Operand::words(first, 0, 0),
-        }
+        };
+        Operand { value: step as u32, ..operand }
     }
 
     /// [`Code::Div`] multiplies by a row's reciprocal if that is normal. Where all are, they are
@@ -180,30 +169,19 @@ impl<S: Threaded> Machine<'_, S> {
         matches!(self.job.program().steps()[step], Step::Reduce(Reduction::Max, _))
     }
 
-    /// The tile's place in an output, if each row is a run of elements with `step` for each point,
-    /// and how to write it.
+    /// The tile's place in an output, if each row is a run of elements with `step` for each point.
     #[inline(always)]
-    fn in_output(&self, write: usize, step: usize) -> Option<(Operand, Code)> {
+    fn in_output(&self, write: usize, step: usize) -> Option<Operand> {
         let (route, Tile { rows, columns, .. }) = (&self.writes[write], self.tile);
         let ((start, len), strides) = (route.run_from(self.tile, 0), route.strides);
         let to = route.written(start);
         let size = to.dtype.size();
-        (len == columns && strides[1] == step && (size == 4 || step == 1)).then_some(())?;
+        (len == columns && strides[1] == step && matches!(size, 2 | 4)).then_some(())?;
         let pitch = if rows == 1 { step * columns } else { strides[0] };
         let run = if pitch == step * columns { rows * pitch } else { step * columns };
-        let starts = to.address.addr() | if rows == 1 { 0 } else { size * pitch };
+        let operand = Operand::elements(to, pitch, step);
         let streams = self.streams && is_worth_streaming(to.address, size * run);
-        let code = match (to.dtype, streams && starts.is_multiple_of(16)) {
-            (DType::F16, false) => Code::StoreF16,
-            (DType::F16, true) => Code::StreamF16,
-            (DType::BF16, false) => Code::StoreBf16,
-            (DType::BF16, true) => Code::StreamBf16,
-            _ if size != 4 => return None,
-            (_, false) => Code::Store,
-            (_, true) if starts.is_multiple_of(32) => Code::Stream,
-            (_, true) => Code::StreamNarrow,
-        };
-        Some((Operand::elements(to.address, size, pitch, step), code))
+        Some(if streams { operand.streamed(rows) } else { operand })
     }
 
     /// # Safety
@@ -211,25 +189,30 @@ impl<S: Threaded> Machine<'_, S> {
     /// The register must have the reduction's vector for each row.
     unsafe fn finish_fold(&mut self, step: usize, register: usize) {
         let (rows, is_max) = (self.tile.rows, self.is_max(step));
-        // SAFETY: the caller's promise, and nothing reads the result before the next pass.
+        // SAFETY: the caller's promise, and nothing reads the result before the next pass. The
+        // register and the step both have room for `MAX_ROWS`, which is whole fours.
         let (vectors, out) = unsafe {
+            let rows = rows.next_multiple_of(4);
             (
                 slice::from_raw_parts(self.register(register), rows * S::LANES),
                 self.by_row_mut(step, rows),
             )
         };
-        for (row, lanes) in cast_slice(vectors).chunks_exact(S::LANES).enumerate() {
-            let mut all =
-                if is_max { join::<S>(lanes, larger) } else { join::<S>(lanes, |a, b| a + b) };
-            if let Some(partial) = self.partials.get_mut(step * MAX_ROWS + row) {
-                *partial = match is_max {
-                    _ if self.tile.column == 0 => all.into(),
-                    true => larger(*partial as f32, all).into(),
-                    false => *partial + f64::from(all),
-                };
-                all = *partial as f32;
+        let (simd, out) = (self.simd, cast_slice_mut::<_, f32>(out));
+        let (fours, results) = (cast_slice(vectors).as_chunks().0, out.as_chunks_mut().0);
+        vectorized!(simd, {
+            for (&four, results) in fours.iter().zip(results) {
+                *results = if is_max { peak_each::<S>(four) } else { simd.sum_each(four) };
             }
-            out[row] = all.to_bits();
+        });
+        let partials = self.partials.iter_mut().skip(step * MAX_ROWS);
+        for (partial, all) in partials.zip(&mut out[..rows]) {
+            *partial = match is_max {
+                _ if self.tile.column == 0 => (*all).into(),
+                true => larger(*partial as f32, *all).into(),
+                false => *partial + f64::from(*all),
+            };
+            *all = *partial as f32;
         }
     }
 
@@ -260,15 +243,15 @@ impl<S: Threaded> Machine<'_, S> {
     }
 }
 
-/// A vector's lanes as one, half against half.
+/// The largest lane of each vector, or a short NaN if it has any.
 #[inline(always)]
-fn join<S: Simd>(lanes: &[f32], both: impl Fn(f32, f32) -> f32) -> f32 {
-    let mut all = [0.0; MAX_LANES];
-    all[..S::LANES].copy_from_slice(lanes);
-    for half in (0..S::LANES.ilog2()).rev().map(|level| 1 << level) {
-        for lane in 0..half {
-            all[lane] = both(all[lane], all[lane + half]);
-        }
+fn peak_each<S: Simd>(vectors: [S::Vector; 4]) -> [f32; 4] {
+    let mut peaks = [0.0; 4];
+    for (peak, vector) in peaks.iter_mut().zip(&vectors) {
+        let lanes = lanes(vector);
+        let largest = lanes.iter().fold(lanes[0], |a, &b| if a > b { a } else { b });
+        let has_nan = lanes.iter().fold(false, |any, lane| any | lane.is_nan());
+        *peak = if has_nan { f32::NAN } else { largest };
     }
-    all[0]
+    peaks
 }

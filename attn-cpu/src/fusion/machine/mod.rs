@@ -1,5 +1,6 @@
 //! Runs a program over one tile of points at a time.
 
+mod bf16;
 mod chains;
 mod reads;
 mod route;
@@ -12,17 +13,15 @@ use std::slice;
 use attn_api::backend::fusion::{Job, Kind, Level};
 use attn_api::ir::NodeId;
 
-use super::accumulator::{MAX_STRIP, Operations, Threaded};
-use super::memory::{self, Tensors, locate};
+use super::accumulator::{Code, MAX_STRIP, Operand, Operations, Threaded};
+use super::memory::{self, Place, Tensors, locate};
 use super::order::is_row_write;
 use super::schedule::{Overlap, Schedule};
 use route::Route;
 
-/// Points in a register. A row up to this long is read only once.
-const MAX_POINTS: usize = 16 << 10;
+/// A row up to this long is read only once.
+const HELD_POINTS: usize = 16 << 10;
 pub(super) const MAX_ROWS: usize = 128;
-/// Not a multiple of the page size, or all registers would compete for the same cache sets.
-const REGISTER_WORDS: usize = MAX_POINTS + 272;
 /// Each step has a value for each row, room for one strip, and a reciprocal for each row.
 const STEP_WORDS: usize = MAX_ROWS + MAX_STRIP + MAX_ROWS;
 /// A last axis this long is worth a piece of its own.
@@ -33,16 +32,26 @@ pub(super) fn words(schedule: &Schedule) -> usize {
     bank_words(schedule) * (1 + usize::from(schedule.overlap.is_some()))
 }
 
+/// Points in a register. Halves fill the cache more slowly.
+fn register_points(schedule: &Schedule) -> usize {
+    HELD_POINTS << usize::from(schedule.reads_halves)
+}
+
+/// Not a multiple of the page size, or all registers would compete for the same cache sets.
+fn register_words(schedule: &Schedule) -> usize {
+    register_points(schedule) + 272
+}
+
 /// A bank has the registers, one more for staging, and each step's own words.
 fn bank_words(schedule: &Schedule) -> usize {
-    (schedule.registers + 1) * REGISTER_WORDS + schedule.levels.len() * STEP_WORDS
+    (schedule.registers + 1) * register_words(schedule) + schedule.levels.len() * STEP_WORDS
 }
 
 /// Points in a tile: enough to hide the cost of setting out, and few enough for the registers to
 /// stay in the level-2 cache. Pairs take two words a point.
 pub(super) fn tile_points(schedule: &Schedule) -> usize {
     let share = schedule.registers.div_ceil(4).next_power_of_two();
-    MAX_POINTS / share.clamp(1 + usize::from(schedule.writes_pairs), 4)
+    register_points(schedule) / share.clamp(1 + usize::from(schedule.writes_pairs), 4)
 }
 
 /// The length of the runs that no piece of a row crosses, if the job's rows go piece by piece.
@@ -51,7 +60,7 @@ fn run_of_pieces(job: &Job) -> Option<usize> {
     let (columns, last) = (job.columns(), job.shape()[job.shape().len() - 1]);
     match job.kind() {
         Kind::Rows if last < columns && last >= LONG_RUN => Some(last),
-        Kind::Rows if columns > MAX_POINTS => Some(columns),
+        Kind::Rows if columns > HELD_POINTS => Some(columns),
         _ => None,
     }
 }
@@ -61,8 +70,8 @@ fn run_of_pieces(job: &Job) -> Option<usize> {
 enum Values {
     /// In a register, or in place in an input.
     Rows(*const u32, usize),
-    /// Every other word of an input's rows.
-    Alternate(*const u32, usize),
+    /// In place in an input, as halves or as every other word, with the step along a row.
+    Elements(Place, usize, usize),
     /// One for each row.
     Numbers(*const u32, usize),
     /// Only those of the strip that a chain is at.
@@ -113,6 +122,11 @@ pub(super) struct Machine<'a, S: Threaded> {
     run_of_pieces: Option<usize>,
     /// For each chain.
     operations: Vec<Operations<S>>,
+    /// The operations of the chain that is being set out.
+    draft: Vec<(Code, Operand)>,
+    /// See [`bf16`].
+    has_short_nans: bool,
+    all_deal: bool,
     /// For each input of the next tile, where prefetching has got to, and its bytes for a point.
     ahead: Vec<(*const u8, u8)>,
     overlap: Option<Overlap>,
@@ -158,11 +172,16 @@ impl<'a, S: Threaded> Machine<'a, S> {
             partials: vec![0.0; if run_of_pieces(job).is_some() { steps * MAX_ROWS } else { 0 }],
             run_of_pieces: run_of_pieces(job),
             operations: (0..schedule.chains).map(|_| Operations::new(simd)).collect(),
+            draft: Vec::new(),
+            has_short_nans: bf16::has_short_nans(job),
+            all_deal: false,
             ahead: Vec::new(),
             overlap: schedule.overlap.filter(|_| run_of_pieces(job).is_none()),
             late: Operations::new(simd),
             late_shape: None,
         };
+        let routes = machine.reads.iter().chain(&machine.writes);
+        machine.all_deal = bf16::all_deal::<S>(job, &schedule.levels, routes);
         for _ in 0..words(schedule) / bank_words(schedule) {
             for step in (0..steps).filter(|&step| schedule.levels[step] == Level::Uniform) {
                 // SAFETY: a uniform step reads no tensor, and its inputs came earlier in this loop.
@@ -231,15 +250,16 @@ impl<'a, S: Threaded> Machine<'a, S> {
     }
 
     fn register(&self, register: usize) -> *mut u32 {
-        self.bank.wrapping_add(register * REGISTER_WORDS)
+        self.bank.wrapping_add(register * register_words(self.schedule))
     }
 
     /// # Safety
     ///
     /// No other borrow of the staging register may be alive.
     unsafe fn staging(&self) -> &'a mut [u32] {
+        let first = self.register(self.schedule.registers);
         // SAFETY: it follows the other registers.
-        unsafe { slice::from_raw_parts_mut(self.register(self.schedule.registers), MAX_POINTS) }
+        unsafe { slice::from_raw_parts_mut(first, register_points(self.schedule)) }
     }
 
     /// # Safety

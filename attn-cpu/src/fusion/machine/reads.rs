@@ -11,6 +11,8 @@ use crate::fusion::memory::{self, Place, locate};
 
 /// More of an input would leave the level-2 cache before its turn.
 const MOST_BYTES_AHEAD: usize = 256 << 10;
+/// A row of f16 that this many rows share is widened once. bf16 is cheaper to widen again.
+const SHARING_ROWS: usize = 3;
 /// The bytes of the smallest page.
 const PAGE: usize = 4096;
 /// How far pages are woken at once, in a tensor that is walked straight through.
@@ -128,7 +130,18 @@ impl<S: Threaded> Machine<'_, S> {
                         || step == 1 && (rows == 1 || pitch == len) =>
                 {
                     let first = input.plus(start).address.cast_const().cast();
-                    return [Values::Numbers, Values::Rows, Values::Alternate][step](first, pitch);
+                    return match step {
+                        0 => Values::Numbers(first, pitch),
+                        1 => Values::Rows(first, pitch),
+                        _ => Values::Elements(input.plus(start), pitch, step),
+                    };
+                }
+                Some(input @ Place { dtype: dtype @ (DType::F16 | DType::BF16), .. })
+                    if (step == 1 || read.has_partner)
+                        && (S::WIDENS_CHEAPLY && may_have_gaps)
+                        && !(dtype == DType::F16 && pitch == 0 && rows >= SHARING_ROWS) =>
+                {
+                    return Values::Elements(input.plus(start), pitch, step);
                 }
                 _ if step == 0 && may_have_gaps => {
                     self.fetch(read, start, [0, pitch], rows, &mut out[..rows]);
