@@ -33,18 +33,23 @@ struct Arguments {
 fn cases(dtype: DType) -> Vec<FusedCase> {
     let elements = TENSOR_BYTES / dtype.size();
     let rows_of = |columns: usize| [elements / columns, columns];
-    let groups_of = |pixels: usize| [elements / (32 * 8 * pixels), 32, 8, pixels];
+    let groups_of =
+        |size: usize, pixels: usize| [elements / (32 * size * pixels), 32, size, pixels];
+    let batch_of =
+        |length: usize, features: usize| [elements / (length * features), length, features];
     let softmaxes = [3, 8, 13, 33, 77, 197, 1023, 4096, 9000, 50_257, 1 << 17, 1 << 21]
         .map(|columns| FusedCase::softmax(dtype, rows_of(columns)));
     let others = [
         FusedCase::norm(dtype, rows_of(1023), true, false),
-        FusedCase::group_norm(dtype, groups_of(7 * 7)),
-        FusedCase::group_norm(dtype, groups_of(64 * 64)),
-        FusedCase::group_norm(dtype, groups_of(256 * 256)),
+        FusedCase::group_norm(dtype, groups_of(4, 7 * 7)),
+        FusedCase::group_norm(dtype, groups_of(8, 7 * 7)),
+        FusedCase::group_norm(dtype, groups_of(8, 64 * 64)),
+        FusedCase::group_norm(dtype, groups_of(8, 256 * 256)),
         FusedCase::chain(dtype, rows_of(77)),
         FusedCase::chain(dtype, rows_of(1023)),
         FusedCase::copy(dtype, rows_of(4096), true),
-        FusedCase::pool(dtype, [elements / (512 * 384), 512, 384]),
+        FusedCase::pool(dtype, batch_of(77, 768)),
+        FusedCase::pool(dtype, batch_of(512, 384)),
         FusedCase::product(dtype, [1, 1, elements / 4096, 4096], [true; 2], 1, None),
     ];
     softmaxes.into_iter().chain(others).collect()

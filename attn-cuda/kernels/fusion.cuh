@@ -131,15 +131,18 @@ DEVICE void mend(T* window, u32 at, const array<Value, N>& values, u32 inside) {
     }
 }
 
+DEVICE float larger(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return op_max_f32(a, b);
+#endif
+}
+
 template <int N> DEVICE float largest(const array<f32, N>& values) {
     float most = values[0];
-    UNROLL for (int e = 1; e < N; e++) {
-#if __CUDA_ARCH__ >= 800
-        asm("max.NaN.f32 %0, %0, %1;" : "+f"(most) : "f"(values[e]));
-#else
-        most = op_max_f32(most, values[e]);
-#endif
-    }
+    UNROLL for (int e = 1; e < N; e++) most = larger(most, values[e]);
     return most;
 }
 

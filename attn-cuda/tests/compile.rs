@@ -281,6 +281,7 @@ fn fused_kernels_compile_cleanly_and_move_whole_vectors() {
         (FusedCase::rope(DType::F16, [1, 2, 2, 32], true), 86),
         (FusedCase::norm(DType::BF16, [2, 384], true, true), 90),
         (FusedCase::softmax(DType::F16, [2, 13]), 90),
+        (FusedCase::pool(DType::BF16, [2, 100, 40]), 80),
         (FusedCase::norm(DType::F32, [2, 1 << 20], false, false), 120),
     ] {
         let code = KernelCode::fused(&case.job().unwrap(), architecture);

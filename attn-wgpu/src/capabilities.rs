@@ -30,9 +30,11 @@ pub(crate) struct Capabilities {
     pub(crate) description: String,
     pub(crate) kind: DeviceType,
     pub(crate) is_metal: bool,
-    /// Whether `pack2x16float` is known to round to nearest and `exp` to keep a NaN. WGSL promises
-    /// neither.
+    /// Whether `pack2x16float` is known to round to nearest and `exp`, `abs` and `+` to keep a
+    /// NaN. WGSL promises none of that.
     pub(crate) follows_ieee: bool,
+    /// Whether a kernel may write one range through two bindings. WebGPU and Metal forbid that.
+    pub(crate) may_alias: bool,
     pub(crate) limits: wgpu::Limits,
     /// The widths that the driver may pick from, for each kernel anew.
     pub(crate) subgroup_widths: Option<RangeInclusive<usize>>,
@@ -88,6 +90,7 @@ impl Capabilities {
             kind: info.device_type,
             is_metal,
             follows_ieee: info.backend == wgpu::Backend::Vulkan && info.driver == "NVIDIA",
+            may_alias: info.backend == wgpu::Backend::Vulkan,
             limits,
             subgroup_widths: has_subgroups.then_some(widths),
             has_subgroup_barriers: features.contains(Features::SUBGROUP_BARRIER),

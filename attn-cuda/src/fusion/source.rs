@@ -28,7 +28,7 @@ pub(super) fn forms(job: &Job) -> Vec<Form<'_>> {
             most_held: usize::MAX,
             may_keep_raw: true,
             can_wait: true,
-            mends_whole_chunks: false,
+            mends_aligned: false,
         },
     )
 }

@@ -9,9 +9,14 @@ use attn_api::backend::fusion::gpu::{Form, Launches, Piece, Port};
 use crate::capabilities::Capabilities;
 
 /// The call is binding 0. Then come the tensors, and last the partial results.
+///
+/// The ends of ragged rows are written as atomic words, and a binding has one type of cell. So
+/// where the device allows it, such an output is bound twice, and keeps its vectors.
 #[derive(Clone)]
 pub(super) struct Bindings {
     pub(super) tensors: Vec<Binding>,
+    /// How many of those, at the end, are second bindings.
+    twins: usize,
     pub(super) has_partials: bool,
     width: usize,
 }
@@ -32,7 +37,7 @@ pub(super) fn window_limit(device: &Capabilities) -> u64 {
 
 impl Bindings {
     /// Factors always have their own, so that they are fetched whole whatever else reads them.
-    pub(super) fn new(job: &Job, form: &Form<'_>, are_apart: bool) -> Self {
+    pub(super) fn new(device: &Capabilities, job: &Job, form: &Form<'_>, are_apart: bool) -> Self {
         let mut tensors: Vec<Binding> = Vec::new();
         for port in form.ports() {
             let is_alone = are_apart || port.number >= job.reads().len() + job.writes().len();
@@ -44,7 +49,15 @@ impl Bindings {
                 None => tensors.push(Binding(vec![port])),
             }
         }
-        Self { tensors, has_partials: form.has_partials(), width: form.width() }
+        let has_partials = form.has_partials();
+        let allowed = device.limits.max_storage_buffers_per_shader_stage as usize;
+        let mut twins: Vec<_> = tensors.iter().filter(|b| b.is_mended()).cloned().collect();
+        if !device.may_alias || tensors.len() + twins.len() + usize::from(has_partials) > allowed {
+            twins.clear();
+        }
+        let count = twins.len();
+        tensors.extend(twins);
+        Self { tensors, twins: count, has_partials, width: form.width() }
     }
 
     pub(super) fn count(&self) -> usize {
@@ -67,12 +80,23 @@ impl Bindings {
             format!("@group(0) @binding({number}) var<storage, {access}> {name}: array<{cell}>;\n")
         };
         let mut source = String::new();
-        for (binding, number) in self.tensors.iter().zip(1..) {
-            let cells = binding.cells(format!("tensor{number}"));
+        let own = self.tensors.len() - self.twins;
+        let mut twins = own + 1..=self.tensors.len();
+        for (binding, number) in self.tensors[..own].iter().zip(1..) {
+            let twin = binding.is_mended().then(|| twins.next()).flatten();
+            let cells = binding.cells(format!("tensor{number}"), twin.is_some());
             let access = if binding.0[0].is_written { "read_write" } else { "read" };
             source += &declare(number, access, &cells.name, &cells.type_name());
+            let words = format!("tensor{}", twin.unwrap_or(number));
+            source.extend(twin.map(|twin| declare(twin, "read_write", &words, "atomic<u32>")));
             for &port in &binding.0 {
                 source += &cells.functions(port, self.width);
+                if binding.is_mended() {
+                    source += &include_str!("../kernels/fusion/mend.wgsl")
+                        .replace("PORT", &port.number.to_string())
+                        .replace("VALUE", value_type(port.dtype))
+                        .replace("WORDS", &words);
+                }
             }
         }
         if self.has_partials {
@@ -92,12 +116,21 @@ impl Binding {
         start as u64 * bytes..end as u64 * bytes
     }
 
+    fn is_mended(&self) -> bool {
+        self.0.iter().all(|port| port.is_written && port.is_ragged)
+    }
+
     /// Cells are vectors only if all is moved in whole ones, since a buffer may end with any word.
-    fn cells(&self, name: String) -> Cells {
+    fn cells(&self, name: String, has_twin: bool) -> Cells {
         let words = self.0.iter().map(|port| port.words.unwrap_or(1)).fold(4, usize::min);
         let shares_words = |p: &Port| p.is_written && p.words.is_none() && p.dtype.size() < 4;
-        Cells { name, words, is_atomic: self.0.iter().any(shares_words) }
+        let is_atomic = self.0.iter().any(shares_words) || (self.is_mended() && !has_twin);
+        Cells { name, words: if is_atomic { 1 } else { words }, is_atomic }
     }
+}
+
+fn value_type(dtype: DType) -> &'static str {
+    if dtype == DType::I32 { "i32" } else { "f32" }
 }
 
 /// The array that a binding is declared as.
@@ -126,7 +159,7 @@ impl Cells {
 
     fn functions(&self, port: Port, width: usize) -> String {
         let (name, number, dtype, bytes) = (&self.name, port.number, port.dtype, port.dtype.size());
-        let value = if dtype == DType::I32 { "i32" } else { "f32" };
+        let value = value_type(dtype);
         let first = match bytes {
             8 => "2u * at".into(),
             _ => format!("at / {}u", 4 * self.words / bytes),
@@ -176,24 +209,24 @@ impl Cells {
                     4 => format!("to_{dtype}(values[{word}])"),
                     _ => format!("pair_{dtype}(values[{}], values[{}])", 2 * word, 2 * word + 1),
                 };
-                if port.is_ragged {
-                    let (cell, fresh) = (cell(0), [0, 1, 2, 3].map(word).join(", "));
-                    other = format!(
-                        "fn peek{number}(at: u32) -> array<u32, 4> {{\n    let cell = {cell};\n    \
-                         return array(cell.x, cell.y, cell.z, cell.w);\n}}\n\
-                         fn mend{number}(at: u32, values: array<{value}, {width}>, inside: u32, \
-                         old: array<u32, 4>) {{\n    \
-                         {cell} = mended(old, vec4({fresh}), inside);\n}}\n"
-                    );
-                }
-                let store = |nth: usize| {
-                    let words: Vec<_> =
-                        (0..self.words).map(|n| word(nth * self.words + n)).collect();
-                    let ty = if self.words == 1 { String::new() } else { self.type_name() };
-                    self.assign(&cell(nth), &format!("{ty}({})", words.join(", ")))
+                let packed = match (dtype, words) {
+                    (DType::BF16, 4) => "chunk_bf16(values)".into(),
+                    _ => format!("array({})", Vec::from_iter((0..words).map(word)).join(", ")),
                 };
-                let head = format!("store{number}(at: u32, values: array<{value}, {width}>)");
-                (head, (0..words / self.words).map(store).collect())
+                let store = |nth: usize| {
+                    let own = (0..self.words).map(|n| format!("words[{}]", nth * self.words + n));
+                    let ty = if self.words == 1 { String::new() } else { self.type_name() };
+                    self.assign(&cell(nth), &format!("{ty}({})", Vec::from_iter(own).join(", ")))
+                };
+                let (values, array) =
+                    (format!("values: array<{value}, {width}>"), format!("array<u32, {words}>"));
+                let stores: String = (0..words / self.words).map(store).collect();
+                other = format!(
+                    "fn pack{number}({values}) -> {array} {{ return {packed}; }}\n\
+                     fn put{number}(at: u32, words: {array}) {{\n{stores}}}\n"
+                );
+                let body = format!("    put{number}(at, pack{number}(values));\n");
+                (format!("store{number}(at: u32, {values})"), body)
             }
         };
         format!("fn {head} {{\n{body}}}\n{other}")

@@ -43,7 +43,7 @@ impl<'a> Kernel<'a> {
             most_held,
             may_keep_raw,
             can_wait: false,
-            mends_whole_chunks: true,
+            mends_aligned: true,
         };
         let forms = Form::all(job, blocks);
         let mut all: Vec<_> =
@@ -55,7 +55,7 @@ impl<'a> Kernel<'a> {
     /// If its accesses `are_apart`, each has a binding of its own.
     fn of(device: &Capabilities, job: &Job, form: &Form<'a>, are_apart: bool) -> Vec<Self> {
         let kernel = |threads, tiling| {
-            let bindings = Bindings::new(job, form, are_apart);
+            let bindings = Bindings::new(device, job, form, are_apart);
             Self { form: form.clone(), bindings, threads, tiling }
         };
         if job.kind() != Kind::Product {
@@ -81,8 +81,8 @@ impl WgpuBackend {
         self.submit_flops / job.factors().map_or(steps, |[left, _]| 2 * left.depth().0) as u64
     }
 
-    /// Runs the job on the first of one form's kernels that suits it.
-    fn launch(&self, job: &Job, kernels: &[Kernel<'_>]) -> Result<Launch> {
+    /// Runs the job on the first of one form's kernels that suits it. A ragged one needs a `spare`.
+    fn launch(&self, job: &Job, kernels: &[Kernel<'_>], spare: &[Kernel<'_>]) -> Result<Launch> {
         let (context, device) = (&self.context, &self.context.capabilities);
         let first = kernels.iter().find(|kernel| kernel.suits(device, job)).unwrap_or(&kernels[0]);
         let launches = self.launches(job, first)?;
@@ -93,9 +93,7 @@ impl WgpuBackend {
         let mut launch =
             Launch::new(context, kernel, pipeline, launches, self.points_in_submit(job))?;
         if kernel.is_ragged() {
-            // The last takes single elements.
-            let all = Kernel::all(device, job);
-            launch.spare = Some(self.launch(job, &all[all.len() - 1..])?.into());
+            launch.spare = Some(self.launch(job, spare, &[])?.into());
         }
         Ok(launch)
     }
@@ -141,13 +139,16 @@ impl FusionBackend for WgpuBackend {
         let first = all.iter().find(|kernel| kernel.suits(device, job));
         let form = &first.ok_or_else(|| failure("no kernel fits"))?.form;
 
+        // The last takes single elements.
+        let spare = &all[all.len() - 1..];
+
         // Only a tensor that is larger than a binding can need more than the first of these.
         let mut refusal = None;
         for (form, are_apart) in
             [(form, false), (form, true), (&form.finest(), false), (&form.finest(), true)]
         {
             let kernels = Kernel::of(device, job, form, are_apart);
-            let launch = match self.launch(job, &kernels) {
+            let launch = match self.launch(job, &kernels, spare) {
                 Ok(launch) => launch,
                 Err(error @ Error::LimitExceeded { .. }) => {
                     refusal.get_or_insert(error);

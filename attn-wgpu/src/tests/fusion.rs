@@ -1,5 +1,7 @@
 //! Fused jobs at the sizes and limits that random graphs do not reach.
 
+use std::sync::Arc;
+
 use attn_api::DType::{BF16, F16, F32};
 use attn_api::backend::fusion::{Activation, FusedPlan};
 use attn_conformance::FusedCase;
@@ -17,6 +19,15 @@ fn check_all(backend: &WgpuBackend, cases: impl IntoIterator<Item = FusedCase>) 
 fn the_sample_passes() {
     let Some(backend) = open() else { return };
     check_all(&backend, FusedCase::sample());
+}
+
+/// As in a browser and on Metal.
+#[test]
+fn odd_rows_are_written_in_words_where_an_output_has_one_binding() {
+    let Some(backend) = open_as(|device| device.may_alias = false) else { return };
+    let halves = [FusedCase::chain(F16, [11, 101]), FusedCase::norm(F16, [40, 3], true, true)];
+    let norms = [BF16, F32].map(|dtype| FusedCase::group_norm(dtype, [1, 5, 3, 49]));
+    check_all(&backend, halves.into_iter().chain(norms));
 }
 
 #[test]
@@ -41,13 +52,18 @@ fn the_large_register_tile_and_the_thin_one_are_right() {
 /// The device has no features, and WebGPU's default limits but for two that are smaller still.
 #[test]
 fn jobs_may_outgrow_a_binding_and_a_grid() {
-    let Some(backend) = open_with(|device| {
+    let Some(mut backend) = open_with(|device| {
         *device = Default::default();
         device.required_limits.max_storage_buffer_binding_size = 16 << 10;
         device.required_limits.max_compute_workgroups_per_dimension = 8;
     }) else {
         return;
     };
+    check_all(
+        &backend,
+        [FusedCase::softmax(F16, [300, 101]), FusedCase::softmax(F16, [2, 20_001])],
+    );
+    Arc::get_mut(&mut backend.context).expect("no plan is left").capabilities.may_alias = false;
     check_all(
         &backend,
         [
@@ -59,6 +75,7 @@ fn jobs_may_outgrow_a_binding_and_a_grid() {
             FusedCase::softmax(F16, [2, 20_001]),
             FusedCase::group_norm(F16, [1, 2, 8, 1201]),
             FusedCase::pool(F32, [2, 300, 40]),
+            FusedCase::pool(F16, [1, 3, 9000]),
             FusedCase::embedding(F32, [50, 64], 900),
             FusedCase::product(F32, [1, 40, 100, 300], [true, false], 1, None),
             FusedCase::product(F32, [20, 4, 4, 4], [true, false], 1, None),

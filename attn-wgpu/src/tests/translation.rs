@@ -24,6 +24,7 @@ fn device(
         kind: wgpu::DeviceType::DiscreteGpu,
         is_metal,
         follows_ieee: false,
+        may_alias: false,
         limits: wgpu::Limits { max_compute_workgroup_storage_size: 48 << 10, ..Default::default() },
         subgroup_widths: Some(widths),
         has_subgroup_barriers: true,
@@ -179,7 +180,11 @@ fn matrices_of_16_validate() -> Outcome {
 #[test]
 fn fused_kernels_translate() -> Outcome {
     let product = FusedCase::product(DType::F16, [1, 8, 8, 8], [true; 2], 1, None);
-    let rows = [FusedCase::medley(DType::BF16, [2, 8], 0), FusedCase::softmax(DType::F16, [2, 8])];
+    let rows = [
+        FusedCase::medley(DType::BF16, [2, 8], 0),
+        FusedCase::softmax(DType::F16, [2, 8]),
+        FusedCase::pool(DType::BF16, [2, 8, 8]),
+    ];
     let kernels_of = |device: Capabilities, case: &FusedCase| {
         let validated = |kernel: &Kernel<'_>| validated_source(kernel.template(&device).source());
         Ok::<_, attn_api::Error>(Vec::from_iter(

@@ -26,6 +26,28 @@ fn to_i32(value: i32) -> u32 { return bitcast<u32>(value); }
 
 fn pair_bf16(low: f32, high: f32) -> u32 { return to_bf16(low) | (to_bf16(high) << 16u); }
 
+fn chunk_bf16(values: array<f32, 8>) -> array<u32, 4> {
+    let low = vec4(values[0], values[2], values[4], values[6]);
+    let high = vec4(values[1], values[3], values[5], values[7]);
+#if FOLLOWS_IEEE
+    var words = (nudged(low) >> vec4(16u)) | (nudged(high) & vec4(0xffff0000u));
+    // A sum of sizes finds a NaN for all eight, and adding floats is cheaper than testing bits.
+    let sizes = abs(low) + abs(high);
+    if (bitcast<u32>(sizes.x + sizes.y + sizes.z + sizes.w) > 0x7f800000u) {
+        words = round_to_bf16(low) | (round_to_bf16(high) << vec4(16u));
+    }
+#else
+    let words = round_to_bf16(low) | (round_to_bf16(high) << vec4(16u));
+#endif
+    return array(words.x, words.y, words.z, words.w);
+}
+
+// Bits whose upper half is the nearest bf16, unless the value is NaN.
+fn nudged(values: vec4<f32>) -> vec4<u32> {
+    let bits = bitcast<vec4<u32>>(values);
+    return bits + 0x7fffu + ((bits >> vec4(16u)) & vec4(1u));
+}
+
 fn pair_f16(low: f32, high: f32) -> u32 {
 #if FOLLOWS_IEEE
     return pack2x16float(vec2(low, high));

@@ -7,13 +7,29 @@ fn barrier() { workgroupBarrier(); }
 #if REDUCES
 var<workgroup> cells: array<f32, THREADS>;
 
+fn reciprocal(a: f32) -> f32 { return 1.0 / a; }
+
 #if FOLLOWS_IEEE
 fn decay(a: f32) -> f32 { return exp(a); }
+
+// A sum of sizes is NaN only if a term is.
+fn unless_nan(most: f32, size: f32) -> f32 { return select(most, size, bitcast<u32>(size) > 0x7f800000u); }
+fn larger(a: f32, b: f32) -> f32 { return unless_nan(max(a, b), abs(a) + abs(b)); }
+
+fn largest(values: array<f32, WIDTH>) -> f32 {
+    var most = values[0];
+    var size = abs(values[0]);
+    for (var e = 0u; e < WIDTH; e++) { // unroll
+        if (e > 0u) {
+            most = max(most, values[e]);
+            size += abs(values[e]);
+        }
+    }
+    return unless_nan(most, size);
+}
 #else
 fn decay(a: f32) -> f32 { return op_exp_f32(a); }
-#endif
-
-fn reciprocal(a: f32) -> f32 { return 1.0 / a; }
+fn larger(a: f32, b: f32) -> f32 { return op_max_f32(a, b); }
 
 fn largest(values: array<f32, WIDTH>) -> f32 {
     var most = values[0];
@@ -24,6 +40,7 @@ fn largest(values: array<f32, WIDTH>) -> f32 {
     }
     return select(most, not_a_number(), size > 0x7f800000u);
 }
+#endif
 #endif
 
 fn realigned(low: array<u32, 4>, high: array<u32, 4>, halves: u32) -> array<u32, 4> {
@@ -38,14 +55,6 @@ fn realigned(low: array<u32, 4>, high: array<u32, 4>, halves: u32) -> array<u32,
         words[i] = select(words[i], (words[i] >> 16u) | (words[i + 1u] << 16u), (halves & 1u) != 0u);
     }
     return array(words[0], words[1], words[2], words[3]);
-}
-
-// A chunk whose elements are `fresh` where their bits are set in `inside`.
-fn mended(old: array<u32, 4>, fresh: vec4<u32>, inside: u32) -> vec4<u32> {
-    let low = (vec4(inside) >> (vec4(0u, 1u, 2u, 3u) * (WIDTH / 4u))) & vec4(1u);
-    let high = (vec4(inside) >> (vec4(0u, 1u, 2u, 3u) * (WIDTH / 4u) + WIDTH / 8u)) & vec4(1u);
-    let mask = low * 0xffffu + high * 0xffff0000u;
-    return (vec4(old[0], old[1], old[2], old[3]) & ~mask) | (fresh & mask);
 }
 
 #if USES_SUBGROUPS

@@ -14,9 +14,7 @@ const STREAM_REGISTERS: usize = 24;
 pub(super) const UNROLLED_STEPS: usize = 1024;
 /// Rows of up to so many chunks have a kernel of their own, with few registers and so many threads.
 const SHORT_CHUNKS: usize = 4;
-/// The most that a thread of a lean kernel holds: single words, or enough chunks for a ragged row
-/// just past a power of two.
-const SINGLE_HELD: usize = 4;
+/// The chunks that a thread of a lean kernel holds: enough for a ragged row just past a power of two.
 const LEAN_HELD: usize = 5;
 
 /// What a device's blocks of threads can do.
@@ -31,9 +29,8 @@ pub struct Blocks<'a> {
     /// Whether the busy blocks of a [`Room`](super::Room) can be made to run at once, and so wait
     /// for each other.
     pub can_wait: bool,
-    /// Whether `mend` reads and rewrites a whole aligned chunk. Neighbouring rows are then written
-    /// by different launches.
-    pub mends_whole_chunks: bool,
+    /// Whether `mend` takes only aligned chunks. It is then given whole ones too.
+    pub mends_aligned: bool,
 }
 
 /// One kernel of a job.
@@ -54,8 +51,10 @@ pub struct Form<'a> {
     pub(super) is_staged: bool,
     /// The most chunks in a row that it takes.
     pub(super) most_chunks: usize,
-    /// Whether a launch that writes takes only every other row.
-    pub(super) alternates: bool,
+    /// Whether it is ragged, and all that it writes must be aligned.
+    pub(super) mends_aligned: bool,
+    /// The axis of the rows that vectors lie along, if they do not lie along the columns.
+    pub(super) gang_axis: Option<usize>,
     /// Whether it has the code for rows that fit in registers, and for those that do not.
     pub(super) holds: bool,
     pub(super) streams: bool,
@@ -87,21 +86,16 @@ impl<'a> Form<'a> {
         let short = has_short.then(|| wide.short(1, SHORT_CHUNKS));
         let is_narrow = 4 * job.steady_vector_width() <= width;
         let staged = is_narrow.then(|| new(1, false).staged(fixed, blocks)).flatten();
-        let last = (steady.alternates || steady.is_folded()).then(|| steady.finest());
-        let has_lean = steady.alternates && steady.reduces() && job.column_axes == 1;
+        let ganged = job.is_strided().then(|| new(1, false).ganged(blocks)).flatten();
+        let last = (steady.mends_aligned || steady.is_folded()).then(|| steady.finest());
+        let has_lean = steady.mends_aligned && width == 8 && job.column_axes == 1;
         let lean = has_lean.then(|| steady.lean()).flatten();
-        let all = [short, has_wide.then_some(wide), staged, lean, Some(steady), last];
+        let all = [ganged, short, has_wide.then_some(wide), staged, lean, Some(steady), last];
         all.into_iter().flatten().collect()
     }
 
-    /// What is faster than this alternating kernel for rows that the usual block holds with ease.
+    /// This ragged kernel with fewer registers, for rows that the usual block holds with ease.
     fn lean(&self) -> Option<Self> {
-        if self.width == 4 {
-            // Whole words need no mending, which makes up for their being moved singly.
-            let single = self.finest();
-            let most_chunks = single.threads[0] * single.held.min(SINGLE_HELD);
-            return Some(Self { most_chunks, ..single });
-        }
         (self.holds && self.streams && self.held > LEAN_HELD).then(|| Self {
             held: LEAN_HELD,
             most_chunks: LEAN_HELD * self.threads[0],
@@ -132,7 +126,7 @@ impl<'a> Form<'a> {
             most_held: 2 * self.held,
             may_keep_raw: true,
             can_wait: false,
-            mends_whole_chunks: false,
+            mends_aligned: false,
         };
         let mut form = Self::new(self.job, 1, false, false, blocks);
         form.streams = form.reduces();
@@ -150,7 +144,8 @@ impl<'a> Form<'a> {
             keeps_raw: false,
             is_staged: false,
             most_chunks: usize::MAX,
-            alternates: is_ragged && blocks.mends_whole_chunks,
+            mends_aligned: is_ragged && blocks.mends_aligned,
+            gang_axis: None,
             holds: true,
             streams: false,
             waits: false,

@@ -22,15 +22,16 @@
 //! | `offer(partial, value)`, `awaited(partial)` | sets a scratch float for other blocks, and waits for one |
 //! | `readN(at)`, `fetchN(at)` | a word that starts with an element, and the words of a chunk |
 //! | `from_T(word, place)` | an element of a word, for `f32`, `f16`, `bf16`, `i32` and `bool` |
-//! | `largest(values)`, `decay(x)`, `reciprocal(x)` | a chunk's maximum or NaN, a quick `exp` for `x <= 0`, and a quick `1 / x` |
+//! | `larger(a, b)`, `largest(values)` | the maximum of two floats and of a chunk, or NaN if one is that |
+//! | `decay(x)`, `reciprocal(x)` | a quick `exp` for `x <= 0`, and a quick `1 / x` |
 //! | `fringeN(at)` | a ragged `fetch` that may reach past the window's end |
 //! | `realigned(low, high, halves)` | the chunk that starts so many half words into two neighbours |
 //! | `mendN(at, values, inside)` | writes the elements of a ragged chunk whose bits are set |
-//! | `peekN(at)` | where whole chunks are mended: an output's, which `mend` then takes last |
-//! | `staged`, `coupleN(at, low, high)` | a block's floats on their way out, and a write of an aligned word of two |
+//! | `staged`, `coupleN(at, low, high)` | floats that a block's threads hand each other, and a write of an aligned word of two |
 //! | `writeN(at, value)`, `storeN(at, values)` | rounds and writes an element, or a chunk |
 
 mod form;
+mod gangs;
 mod passes;
 mod pieces;
 mod points;

@@ -126,7 +126,8 @@ impl Form<'_> {
             return None;
         }
         let is_matrix = job.kind == Kind::Product && axis + 2 >= rank && !is_table;
-        let multiple = if axis + 1 == rank || is_matrix { self.width } else { 1 };
+        let has_vectors = axis + 1 == rank || is_matrix || self.gang_axis == Some(axis);
+        let multiple = if has_vectors { self.width } else { 1 };
         Some(size.div_ceil(2).next_multiple_of(multiple)).filter(|&half| half < size)
     }
 
@@ -246,11 +247,10 @@ impl Form<'_> {
                     let shape: Vec<_> = ranges[..rank].iter().map(Range::len).collect();
                     let [rows, chunks] = extent(&shape);
                     let depth = self.depth_axis(self.routes.len() - 1);
-                    let writes = self.passes[first_pass..=last_pass].iter().flat_map(|p| &p.writes);
-                    let row_step = if self.alternates && writes.count() > 0 { 2 } else { 1 };
+                    let blocks = rows.div_ceil(block_rows) * segments;
                     let header = Header {
                         rows,
-                        row_step,
+                        mirror: if self.goes_back(first_pass) { blocks } else { 0 },
                         chunks,
                         segments,
                         first_pass,
@@ -260,13 +260,8 @@ impl Form<'_> {
                         finishes: (ranges[depth].end == whole[depth]).into(),
                         ..common
                     };
-                    for first_row in 0..row_step.min(rows) {
-                        let blocks = (rows - first_row).div_ceil(row_step * block_rows) * segments;
-                        let mirror = if self.goes_back(first_pass) { blocks } else { 0 };
-                        let header = Header { first_row, mirror, ..header };
-                        let (windows, words) = self.describe(&ranges, header);
-                        pieces.push(Piece { shape: shape.clone(), blocks, windows, words });
-                    }
+                    let (windows, words) = self.describe(&ranges, header);
+                    pieces.push(Piece { shape, blocks, windows, words });
                 }
             }
         }

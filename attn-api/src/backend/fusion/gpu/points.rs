@@ -47,7 +47,7 @@ impl Printer<'_> {
     /// The function that joins two results of a reduction.
     pub(super) fn joiner(&self, step: usize) -> &'static str {
         match self.step(step) {
-            Step::Reduce(Reduction::Max, _) => "op_max_f32",
+            Step::Reduce(Reduction::Max, _) => "larger",
             _ => "op_add_f32",
         }
     }
@@ -80,7 +80,11 @@ impl Printer<'_> {
 
     /// The column of a chunk's element `e`. One before a ragged row's start wraps past its end.
     fn element(&self) -> &'static str {
-        if self.form.is_ragged { "min(column + e, columns - 1u)" } else { "(column + e)" }
+        match self.form.gang_axis {
+            Some(_) => "column",
+            None if self.form.is_ragged => "min(column + e, columns - 1u)",
+            None => "(column + e)",
+        }
     }
 
     pub(super) fn identity(&self, step: usize) -> &'static str {
@@ -167,7 +171,8 @@ impl Printer<'_> {
         if form.is_ragged {
             return self.locate_ragged_chunk();
         }
-        let mut rest = format!("chunk * {width}u");
+        let mate = if form.gang_axis.is_some() { " + mate" } else { "" };
+        let mut rest = format!("chunk * {width}u{mate}");
         for axis in 0..form.job.column_axes {
             let index = if axis == 0 { "column".into() } else { format!("index{axis}") };
             if axis + 1 == form.job.column_axes {
@@ -193,6 +198,9 @@ impl Printer<'_> {
             Route::Single => emit!(self, "{raw}[c][0] = read{read}({chunk});"),
             Route::Vector if self.form.is_ragged => {
                 self.fetch_aligned(step, read, 0, &format!("{raw}[c]"));
+            }
+            Route::Vector if self.form.gang_axis.is_some() => {
+                emit!(self, "{raw}[c] = fetch{read}({chunk} - mate);");
             }
             Route::Vector => emit!(self, "{raw}[c] = fetch{read}({chunk});"),
             Route::Scattered => {
@@ -253,12 +261,8 @@ impl Printer<'_> {
             return;
         }
         let loads = self.declare_loads(if is_held { fresh } else { needed });
-        let mended = self.declare_olds(index, is_held);
         self.open_chunk();
         loads.iter().for_each(|&(step, read)| self.fetch(step, read));
-        for &number in &mended {
-            self.fetch_old(number);
-        }
         // All loads are under way before the first is used, unless the registers hold the row.
         if self.held > 1 && (index == 0 || !is_held) {
             emit!(self, "}}\n}}");
@@ -300,6 +304,10 @@ impl Printer<'_> {
         emit!(self, "}}");
         writes.iter().for_each(|&write| self.store(write, &array(write)));
         for &step in reductions {
+            if form.gang_axis.is_some() {
+                self.add_to_gang_sums(step);
+                continue;
+            }
             let part = match self.step(step) {
                 Step::Reduce(Reduction::Max, _) => format!("largest(terms{step})"),
                 _ => Vec::from_iter((0..width).map(|e| format!("terms{step}[{e}]"))).join(" + "),
@@ -325,10 +333,12 @@ impl Printer<'_> {
             _ if self.form.is_staged => self.stage(write),
             Route::Vector if self.form.is_ragged => {
                 let (all, row) = (self.all_inside(), self.offset(number, "0u"));
-                let old =
-                    if self.form.alternates { format!(", old{number}") } else { String::new() };
-                emit!(self, "if (inside == {all} && ({row}) % {width}u == skew) {{\n{whole}");
-                emit!(self, "}} else {{\nmend{number}({chunk}, out{write}, inside{old});\n}}");
+                let is_whole = match self.form.mends_aligned {
+                    true => "!is_edge".into(),
+                    false => format!("inside == {all} && ({row}) % {width}u == skew"),
+                };
+                emit!(self, "if ({is_whole}) {{\n{whole}");
+                emit!(self, "}} else {{\nmend{number}({chunk}, out{write}, inside);\n}}");
             }
             Route::Vector => emit!(self, "{whole}"),
             Route::Paired { odd, .. } if odd == number => {}

@@ -119,7 +119,7 @@ impl Job {
     }
 
     /// Whether chunks along the axis `unit` are aligned, where the depth is the last axis.
-    fn is_aligned(&self, number: usize, unit: usize, width: usize) -> bool {
+    pub(super) fn is_aligned(&self, number: usize, unit: usize, width: usize) -> bool {
         let (access, promise) = (self.access(number), self.promise(number));
         let fits = |(axis, &(size, stride)): (usize, &(usize, usize))| match axis == unit {
             true => size % width == 0,
@@ -134,6 +134,9 @@ impl Job {
 impl Form<'_> {
     /// Whether the job's sizes and alignments suit it. Those of the last of [`all`](Self::all) do.
     pub fn fits(&self) -> bool {
+        if let Some(axis) = self.gang_axis {
+            return self.can_gang(axis);
+        }
         let (job, rank) = (self.job, self.job.shape.len());
         let first_factor = job.reads.len() + job.writes.len();
         let suits = |(number, route): (usize, &Route)| match *route {
@@ -151,7 +154,7 @@ impl Form<'_> {
             && self.routes.iter().enumerate().all(suits)
             && self.chunks(job.columns()) <= self.most_chunks
             && self.staged_port().is_none_or(|port| self.is_dense(port))
-            && (!self.alternates || self.can_alternate())
+            && (!self.mends_aligned || self.writes_in_line())
             && (!self.is_folded() || self.can_fold())
     }
 

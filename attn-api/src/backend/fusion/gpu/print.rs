@@ -17,8 +17,7 @@ row_block = place / segments;
 }
 let segment = place - row_block * segments;
 let lane = (thread >> lane_shift) & (team - 1u);
-let seat = row_block * block_rows + ((thread >> row_shift) & (block_rows - 1u));
-let row = first_row + row_step * seat;
+let row = row_block * block_rows + desk;
 var is_mine = row < rows;
 var rest = min(row, rows - 1u);";
 
@@ -27,13 +26,20 @@ impl Form<'_> {
     pub fn body(&self, dialect: &dyn Dialect) -> String {
         self.print(dialect, |printer| {
             printer.header();
+            match self.gang_axis {
+                Some(_) => printer.join_gang(),
+                None => emit!(printer, "let desk = (thread >> row_shift) & (block_rows - 1u);"),
+            }
             emit!(printer, "{SEAT}");
             printer.locate(self.job.column_axes);
             if self.is_ragged {
                 printer.skew();
+            } else if self.gang_axis.is_some() {
+                printer.count_gang_chunks();
             }
             printer.row_steps(0);
-            let chunks = if self.is_ragged { "own_chunks" } else { "chunks" };
+            let chunks =
+                if self.is_ragged || self.gang_axis.is_some() { "own_chunks" } else { "chunks" };
             emit!(printer, "let end = min({chunks}, (segment + 1u) * span) * u32(is_mine);");
             if self.holds && self.streams {
                 let is_whole = format!("last_pass - first_pass == {}u", self.passes.len() - 1);

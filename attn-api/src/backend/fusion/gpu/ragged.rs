@@ -23,7 +23,7 @@ impl Form<'_> {
         (width == 8 || (width == 4 && self.reduces()))
             && (job.column_axes == 1 || self.may_fold(width))
             && writes.all(|port| width * port.dtype.size() == 16)
-            && (are_apart || !blocks.mends_whole_chunks)
+            && (are_apart || !blocks.mends_aligned)
     }
 
     /// Whether each access moves along both axes of the columns, or at most along the outer one.
@@ -52,8 +52,8 @@ impl Form<'_> {
             && self.ports().filter(|port| port.is_ragged).all(is_dense)
     }
 
-    /// Whether all chunks are written aligned, and only neighbouring rows can share one.
-    pub(super) fn can_alternate(&self) -> bool {
+    /// Whether chunks that are aligned in one output are so in all.
+    pub(super) fn writes_in_line(&self) -> bool {
         let (job, width) = (self.job, self.width);
         let writes: Vec<_> = self.ports().filter(|p| p.is_written && p.is_ragged).collect();
         let skews = |port: &Port| {
@@ -63,17 +63,7 @@ impl Form<'_> {
         let is_in_line = |port: &Port| {
             job.output_alignment(port.tensor) == 16 && skews(port).eq(skews(&writes[0]))
         };
-        let rises = |port: &Port| {
-            let axes = job.access(port.number).axes(&job.shape);
-            let mut axes = axes.into_iter().rev().filter(|&(size, _)| size > 1);
-            let span = axes.try_fold(0, |span, (size, stride)| {
-                (stride > span).then(|| span + (size - 1) * stride)
-            });
-            span.is_some()
-        };
-        (job.columns() >= width || job.rows() == 1)
-            && writes.iter().all(rises)
-            && (writes.len() == 1 || writes.iter().all(is_in_line))
+        writes.len() == 1 || writes.iter().all(is_in_line)
     }
 }
 
@@ -145,26 +135,6 @@ impl Printer<'_> {
             self,
             "{target} = fetch{read}((({row} - skew) & ~{low}) + chunk * {width}u + {ahead}u);\n}}"
         );
-    }
-
-    /// Declares, for each write whose edges this pass fetches, a place for the chunk to be mended.
-    pub(super) fn declare_olds(&mut self, pass: usize, is_held: bool) -> Vec<usize> {
-        let form = self.form;
-        let is_due = |port: &Port| match is_held {
-            true => pass == 0,
-            false => form.passes[pass].writes.contains(&(port.number - form.job.reads.len())),
-        };
-        let mended =
-            form.ports().filter(|port| form.alternates && port.is_ragged && port.is_written);
-        let numbers: Vec<_> = mended.filter(is_due).map(|port| port.number).collect();
-        numbers.iter().for_each(|number| emit!(self, "var old{number} = array<u32, 4>();"));
-        numbers
-    }
-
-    /// Along with the inputs, so that a row does not wait for memory a second time.
-    pub(super) fn fetch_old(&mut self, number: usize) {
-        let (all, chunk) = (self.all_inside(), self.offset(number, "column"));
-        emit!(self, "if (inside != {all}) {{\nold{number} = peek{number}({chunk});\n}}");
     }
 
     /// Shifts a chunk into line. That waits for its fetch, so it comes after all of those.

@@ -150,12 +150,18 @@ impl Printer<'_> {
             let turn = if form.goes_back(index) { "(turns - 1u - turn)" } else { "turn" };
             emit!(self, "if (first_pass <= {index}u) {{");
             self.held = form.streamed(index);
+            if form.gang_axis.is_some() {
+                self.start_gang_sums(pass);
+            }
             emit!(self, "let stride = team * {}u;", self.held);
             emit!(self, "let turns = (span + stride - 1u) / stride;");
             emit!(self, "for (var turn = 0u; turn < turns; turn++) {{");
             emit!(self, "let start = segment * span + {turn} * stride + lane;");
             self.pass(index, false);
             emit!(self, "}}");
+            if form.gang_axis.is_some() {
+                self.swap_gang_sums(pass);
+            }
             if pass.reductions.is_empty() {
                 emit!(self, "}}");
                 break;

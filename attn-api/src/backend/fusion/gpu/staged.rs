@@ -45,7 +45,8 @@ impl Form<'_> {
 
     /// The length of `staged`, if it uses that and `barrier`.
     pub fn staged_floats(&self) -> Option<usize> {
-        self.is_staged.then(|| self.threads[0] * self.held)
+        let swapped = self.gang_axis.map(|_| self.width * self.gang_pitch());
+        swapped.or(self.is_staged.then(|| self.threads[0] * self.held))
     }
 
     /// Whether the staged results leave no gaps.
@@ -58,7 +59,7 @@ impl Form<'_> {
 
 impl Printer<'_> {
     pub(super) fn stage(&mut self, write: usize) {
-        emit!(self, "staged[(thread >> row_shift) * chunks + column] = out{write}[0];");
+        emit!(self, "staged[desk * chunks + column] = out{write}[0];");
     }
 
     pub(super) fn write_staged(&mut self, port: Port) {

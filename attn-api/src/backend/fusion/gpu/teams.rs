@@ -6,6 +6,10 @@ use super::{Form, Room};
 
 /// Rows side by side in a block whose neighbouring threads take neighbouring rows.
 const ROWS_ACROSS: usize = 32;
+/// Where rows are plenty: the gangs side by side, whose vectors make a line of the cache, and the
+/// chunks over which a thread spreads the cost of swapping and joining its sums.
+const GANGS_ACROSS: usize = 8;
+const GANG_CHUNKS: usize = 16;
 /// An elementwise team is halved to spare idle threads only while it stays this large.
 const SMALLEST_SPARING_TEAM: usize = 32;
 /// Every block of a split row adds up this many partial results, at most.
@@ -39,6 +43,9 @@ impl Form<'_> {
 
     /// An axis of the rows along which an access is contiguous that is not so along the columns.
     pub(super) fn crossing_axis(&self) -> Option<usize> {
+        if self.gang_axis.is_some() {
+            return self.gang_axis;
+        }
         let job = self.job;
         let scattered = self.ports().filter(|port| self.routes[port.number] == Route::Scattered);
         let strides = scattered.map(|port| &job.access(port.number).strides);
@@ -73,9 +80,13 @@ impl Form<'_> {
             return Teams { threads: usual, team, is_across: false, segments, span, waits: false };
         }
 
-        let abreast = if crosses { ROWS_ACROSS.min(rows.next_power_of_two()) } else { 1 };
+        let (mut across, mut share) = (ROWS_ACROSS, self.held);
+        if self.gang_axis.is_some() && rows >= room.busy_blocks * usual / 2 {
+            (across, share) = (GANGS_ACROSS * self.width, GANG_CHUNKS);
+        }
+        let abreast = if crosses { across.min(rows.next_power_of_two()) } else { 1 };
         let whole = |threads: usize| {
-            let fewest = if crosses { chunks.div_ceil(self.held) } else { holding };
+            let fewest = if crosses { chunks.div_ceil(share) } else { holding };
             let team = fewest.next_power_of_two().min(threads / abreast).max(1);
             Teams { threads, team, is_across: crosses, segments: 1, span: chunks, waits: false }
         };

@@ -25,9 +25,6 @@ macro_rules! header {
 header! {
     rank,
     rows,
-    /// The launch takes every so-manyth row from the first.
-    row_step,
-    first_row,
     /// The blocks, if they take their work from the last to the first, and otherwise 0.
     mirror,
     chunks,
