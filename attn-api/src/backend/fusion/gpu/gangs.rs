@@ -8,6 +8,7 @@ use super::form::UNROLLED_STEPS;
 use super::passes::Pass;
 use super::points::{Printer, emit, unrolled};
 use super::ports::Route;
+use super::words::Line;
 use super::{Blocks, Form, passes};
 use crate::DType;
 use crate::backend::fusion::{Level, Step};
@@ -73,6 +74,11 @@ impl Form<'_> {
         vectors.all(|port| self.job.is_aligned(port.number, axis, self.width))
     }
 
+    /// Whether two mates' results may be the halves of a word, which are slow to write apart.
+    pub(super) fn mates_couple(&self, number: usize) -> bool {
+        self.ports().any(|port| port.number == number && port.is_coupled)
+    }
+
     /// The floats in a line of `staged`, which has one for each row of a gang.
     pub(super) fn gang_pitch(&self) -> usize {
         self.threads[0] + PADDING
@@ -110,6 +116,18 @@ impl Printer<'_> {
     pub(super) fn add_to_gang_sums(&mut self, step: usize) {
         let (each, joiner) = (unrolled("e", self.form.width), self.joiner(step));
         emit!(self, "{each}\nsums{step}[e] = {joiner}(sums{step}[e], terms{step}[e]);\n}}");
+    }
+
+    /// Hands a result to the mate before. It gives what writes both of theirs where they make a
+    /// word, and otherwise each `alone`.
+    pub(super) fn coupled_with_mate(&mut self, number: usize, value: &str, alone: &str) -> String {
+        emit!(self, "barrier();\nstaged[thread] = {value};\nbarrier();");
+        let stride = self.form.word(Line::Axis(1), number);
+        format!(
+            "if ({stride} != 1u || (at[{number}] + mate) % 2u == 1u) {{\n{alone}\n\
+             }} else if (mate % 2u == 0u) {{\n\
+             couple{number}(at[{number}], {value}, staged[thread + gangs]);\n}}"
+        )
     }
 
     pub(super) fn swap_gang_sums(&mut self, pass: &Pass) {

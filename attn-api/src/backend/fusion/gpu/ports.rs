@@ -169,7 +169,7 @@ impl Form<'_> {
                 is_written: self.job.is_write(number),
                 words: moves_whole.then(|| self.raw_words(number)),
                 is_ragged: self.is_ragged && moves_whole,
-                is_coupled: self.is_staged
+                is_coupled: (self.is_staged || self.gang_axis.is_some())
                     && self.job.is_write(number)
                     && self.job.dtype(number)?.size() == 2,
             })

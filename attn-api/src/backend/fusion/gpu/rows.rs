@@ -185,8 +185,13 @@ impl Printer<'_> {
         for (write, result) in job.program.results().iter().enumerate() {
             if is_written_once_a_row(job, write) {
                 let number = job.reads.len() + write;
+                let value = format!("v{}", result.index());
+                let mut statement = format!("write{number}(at[{number}], {value});");
+                if self.form.gang_axis.is_some() && self.form.mates_couple(number) {
+                    statement = self.coupled_with_mate(number, &value, &statement);
+                }
                 emit!(self, "if (is_mine && lane + segment + first_slot == 0u) {{");
-                emit!(self, "write{number}(at[{number}], v{});\n}}", result.index());
+                emit!(self, "{statement}\n}}");
             }
         }
     }
