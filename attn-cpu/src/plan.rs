@@ -19,6 +19,8 @@ const MAX_TILE: usize = 1024;
 const ITEMS: usize = 128;
 /// The keys and values of heads that run side by side should fit in the last-level cache.
 const SHARED_CACHE_BYTES: usize = 8 << 20;
+/// The memory whose pages a processor remembers, as 2,048 small ones.
+const TRANSLATED_BYTES: u64 = 8 << 20;
 /// Multiplications that take about as long as waking a thread does.
 pub(crate) const WORK_PER_THREAD: u64 = 1 << 20;
 
@@ -47,6 +49,8 @@ pub(crate) struct Plan {
     pub(crate) work: u64,
     /// The most threads that the work can repay.
     pub(crate) threads: usize,
+    /// Whether there are too many keys and values for their pages to stay translated.
+    pub(crate) wakes_pages: bool,
     /// Each partial result's first row in the workspace, and at last the end of them all.
     pub(crate) partial_rows: Vec<usize>,
     /// The items that run by themselves, and those that are better run in turns.
@@ -80,6 +84,8 @@ impl Plan {
         let tile_work = (rows + 8) * tiling.keys().min(keys) * features;
         let work = schedule.tiles().saturating_mul(tile_work as u64);
         let threads = (work / WORK_PER_THREAD).min(schedule.items().len() as u64).max(1) as usize;
+        let tile_bytes = tiling.keys().min(keys) * problem.key_bytes();
+        let wakes_pages = schedule.tiles().saturating_mul(tile_bytes as u64) > TRANSLATED_BYTES;
 
         let (mut partial_rows, mut end) = (vec![0], 0);
         for merge in schedule.merges() {
@@ -101,6 +107,7 @@ impl Plan {
             rows,
             work,
             threads,
+            wakes_pages,
             partial_rows,
             alone,
             neighbours,

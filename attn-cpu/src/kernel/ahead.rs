@@ -1,6 +1,6 @@
 //! Prefetches the keys or values that are read next, a little at a time under the arithmetic.
 
-use crate::simd::{CACHE_LINE, Simd};
+use crate::simd::{CACHE_LINE, PAGE, Simd};
 use crate::tensor::Rows;
 
 /// Fewer streams leave memory idle at each new page, and eight crowd the level-1 cache.
@@ -28,6 +28,12 @@ impl<'a> Ahead<'a> {
     pub(super) fn new(rows: Rows<'a>) -> Self {
         let (starts, row_bytes) = (rows.starts(), rows.width() * rows.dtype().size());
         Self { starts, rows: starts.len() / STREAMS, row_bytes, ..Self::default() }
+    }
+
+    /// Has the rows' pages translated now and together. Each would stall a product otherwise.
+    pub(super) fn wake_pages<S: Simd>(&self, simd: S) {
+        let rows_in_page = PAGE.checked_div(self.row_bytes).unwrap_or(0).max(1);
+        self.starts.iter().step_by(rows_in_page).for_each(|&start| simd.prefetch(start));
     }
 
     pub(super) fn is_done(&self) -> bool {

@@ -208,6 +208,9 @@ impl<'a, S: Simd> Worker<'a, S> {
             (current, next) = (next, current);
             locate(next, tiles.peek());
             let mut ahead = current.ahead(lanes, next);
+            if lanes == Lanes::Keys && job.plan.wakes_pages {
+                ahead.iter().for_each(|ahead| ahead.wake_pages(simd));
+            }
             if begun.replace(owner.first_line) != Some(owner.first_line) {
                 let programs = [&mut state.score, &mut state.mask, &mut state.dropout];
                 for program in programs.into_iter().flatten() {

@@ -24,6 +24,8 @@ use crate::element::Element;
 pub(crate) const MAX_LANES: usize = 16;
 /// The bytes that one prefetch covers, at least.
 pub(crate) const CACHE_LINE: usize = 64;
+/// The bytes of the smallest page.
+pub(crate) const PAGE: usize = 4096;
 
 /// Runs a block as a function of its own, compiled for the instruction set of `simd`.
 ///
@@ -149,9 +151,10 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn pack_bf16(self, a: Self::Vector, b: Self::Vector, alternates: bool) -> Self::Vector {
         let mut halves = [[bf16::ZERO; MAX_LANES]; 2];
-        for lane in 0..Self::LANES {
-            halves[0][lane] = crate::element::round_number_to_bf16(lanes(&a)[lane]);
-            halves[1][lane] = crate::element::round_number_to_bf16(lanes(&b)[lane]);
+        for (halves, vector) in halves.iter_mut().zip([a, b]) {
+            for (half, &lane) in halves.iter_mut().zip(lanes(&vector)) {
+                *half = crate::element::round_number_to_bf16(lane);
+            }
         }
         pack::<Self, _>(halves, alternates)
     }
@@ -231,6 +234,7 @@ fn pack<S: Simd, T: Pod>([a, b]: [[T; MAX_LANES]; 2], alternates: bool) -> S::Ve
 
 /// Makes the caller align its frame for vectors. Left alone, the compiler spills them to any multiple
 /// of 16 bytes, and a spill that lies across two pages can double the time of a loop.
+#[cfg(feature = "fusion")]
 #[inline(always)]
 pub(crate) fn align_stack<S: Simd>() {
     std::hint::black_box(&mut std::mem::MaybeUninit::<S::Vector>::uninit());

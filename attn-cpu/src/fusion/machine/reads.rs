@@ -8,13 +8,12 @@ use super::route::Route;
 use super::{Machine, Tile, Values};
 use crate::fusion::accumulator::Threaded;
 use crate::fusion::memory::{self, Place, locate};
+use crate::simd::PAGE;
 
 /// More of an input would leave the level-2 cache before its turn.
 const MOST_BYTES_AHEAD: usize = 256 << 10;
 /// A row of f16 that this many rows share is widened once. bf16 is cheaper to widen again.
 const SHARING_ROWS: usize = 3;
-/// The bytes of the smallest page.
-const PAGE: usize = 4096;
 /// How far pages are woken at once, in a tensor that is walked straight through.
 const WOKEN_BYTES: usize = 64 * PAGE;
 

@@ -91,6 +91,8 @@ pub(super) fn add_to_keys<S: Simd>(
             // SAFETY: the sizes were checked above, and each arm stays below `keys`.
             key += unsafe {
                 match keys - key {
+                    // Two keys alone have too few sums to fill the pipelines.
+                    4 | 8 => product.add::<4>(key, &mut sums),
                     KEYS.. => product.add::<KEYS>(key, &mut sums),
                     2.. => product.add::<2>(key, &mut sums),
                     _ => product.add::<1>(key, &mut sums),
@@ -160,8 +162,8 @@ impl<S: Simd> Product<'_, S> {
         };
         // SAFETY: each is one of the `count` rows, and four that start on a multiple share a line.
         unsafe {
-            // Only the main tile runs often enough to repay compiling an unrolled loop.
-            let fours = if const { M == KEYS && N > 1 } { count / 4 } else { 0 };
+            // Only the main tiles run often enough to repay compiling an unrolled loop.
+            let fours = if const { M >= 4 && N > 1 } { count / 4 } else { 0 };
             for four in 0..fours {
                 let (weights, features) = starts(4 * four);
                 add_row(simd, &mut tile, weights, features);

@@ -270,7 +270,8 @@ pub(super) fn piece(len: usize, index: usize, count: usize) -> Range<usize> {
 /// Rows and keys whose five arrays of rows and four of keys fit in 512 KiB of level-2 cache.
 fn cache_sized_tile([head_size, value_size]: [usize; 2]) -> (usize, usize) {
     match head_size + value_size {
-        ..=160 => (96, 128),
+        ..=128 => (192, 128),
+        129..=160 => (96, 128),
         161..=320 => (96, 64),
         _ => (48, 32),
     }
