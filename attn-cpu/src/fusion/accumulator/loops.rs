@@ -51,7 +51,8 @@ macro_rules! compiled {
     }};
 }
 
-/// The loop for these operations, which lack their end. It gives the same bits as they would.
+/// The loop for these operations, which lack their end. It gives the same bits as they would,
+/// but for RoPE's, which rounds once less.
 pub(super) fn find<S: Threaded>(list: &[Operation]) -> Option<Walk<S>> {
     // In plain Rust they would cost more to build than they save.
     if !S::HAS_FMA {

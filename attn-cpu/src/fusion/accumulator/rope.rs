@@ -40,7 +40,7 @@ in_parts! {
         let b = here.after(3).operand::<S, PART, X>(simd);
         let cos = here.after(1).operand::<S, PART, T>(simd);
         let sin = here.after(4).operand::<S, PART, T>(simd);
-        let (first, second) = (a * cos - b * sin, a * sin + b * cos);
+        let (first, second) = (a.mul_add(cos, (b * sin).map(|x| -x)), a.mul_add(sin, b * cos));
         if !is_alternate(X) {
             here.after(6).write_out::<S, PART, X>(first, first);
         }
@@ -54,10 +54,10 @@ in_parts! {
         let a = here.operand::<S, PART, X>(simd);
         let b = here.after(3).operand::<S, PART, X>(simd);
         let signed = b * here.after(4).operand::<S, PART, NUMBER>(simd);
-        let first = signed * here.after(5).operand::<S, PART, T>(simd)
-            + a * here.after(1).operand::<S, PART, T>(simd);
-        let second = a * here.after(12).operand::<S, PART, T>(simd)
-            + b * here.after(9).operand::<S, PART, T>(simd);
+        let first = a * here.after(1).operand::<S, PART, T>(simd);
+        let first = signed.mul_add(here.after(5).operand::<S, PART, T>(simd), first);
+        let second = b * here.after(9).operand::<S, PART, T>(simd);
+        let second = a.mul_add(here.after(12).operand::<S, PART, T>(simd), second);
         here.after(7).write_out::<S, PART, X>(first, first);
         here.after(14).write_out::<S, PART, X>(second, second);
     }
