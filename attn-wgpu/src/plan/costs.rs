@@ -1,30 +1,20 @@
 //! What the forward kernels' times are made of, fitted to head tables on Hopper through Vulkan.
 
 use attn_api::internal::TileCosts;
-use attn_api::ir::Coord;
 
-use super::Planner;
+use super::{FEW_ROWS, Planner};
 use crate::shape::{Loop, Shape};
-
-/// Tiles of up to this many rows wait for their keys, and not for their products.
-const FEW_ROWS: usize = 16;
 
 impl Planner<'_> {
     pub(super) fn costs(&self, shape: &Shape) -> TileCosts {
         let has_mask = self.problem.mask().is_some();
         if shape.main_loop == Loop::Decode {
-            // A mask slows every tile, masked or not, and most with narrow heads that differ.
-            let by_head = self.problem.mask_varies_with(Coord::Head);
-            let (serial_feature, key_feature) = match has_mask {
-                true if by_head && self.problem.head_size() <= 64 => (76.0, 1.09),
-                true => (76.0, 0.81),
-                false => (12.0, 0.675),
-            };
             return TileCosts {
-                call: if by_head { 26.3 } else { 24.2 },
-                serial_feature,
-                key_feature,
-                item_feature: 20.0,
+                call: 16.5,
+                split: 7.0,
+                key_feature: if has_mask { 0.72 } else { 0.7 },
+                masked_score: 0.3,
+                item_feature: 30.0,
                 ..TileCosts::FREE
             };
         }

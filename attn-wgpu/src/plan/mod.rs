@@ -14,7 +14,7 @@ use attn_sparse::schedule::{KeySchedule, Schedule, Splitting, Tiling};
 
 use crate::context::saturate;
 use crate::launch::{Addressed, Fit, Job, Launch, Places, Record, Role, Source, Step};
-use crate::shape::{Gives, Loop, Shape};
+use crate::shape::{Demand, Gives, Loop, Shape};
 use crate::source::{self, Reading};
 use crate::{WgpuBackend, unusable_hint};
 pub(crate) use backward::backward;
@@ -28,6 +28,8 @@ const CACHE_BYTES: usize = 16 << 20;
 const MIN_PART_LENGTH: usize = 256;
 /// The same in decode, where a part waits for each of its short tiles in turn.
 const MIN_DECODE_PART_LENGTH: usize = 64;
+/// Tiles of up to this many rows wait for their keys, and not for their products.
+const FEW_ROWS: usize = 16;
 /// Partial results past this many bytes are merged in batches, even where a buffer holds more.
 const PARTIAL_BYTES: u64 = 256 << 20;
 
@@ -110,11 +112,24 @@ impl<'a> Planner<'a> {
         // Under batch invariance even a full batch would be cut that finely.
         let is_fine = shape.main_loop == Loop::Decode && !self.hints.is_batch_invariant();
         let least = if is_fine { MIN_DECODE_PART_LENGTH } else { MIN_PART_LENGTH };
-        let splitting = Splitting::Balanced { items, min_tiles: least.div_ceil(streamed) };
+        let min_tiles = least.div_ceil(streamed);
+        let has_few_rows = shape.main_loop == Loop::Decode
+            || (shape.gives == Gives::Output
+                && Demand::of(self.problem, shape.gives).held <= FEW_ROWS);
+        // Equal parts would leave a part of the device idle, or add a wave, for most batch sizes.
+        let splitting = match has_few_rows && self.may_sort() {
+            true => Splitting::Even { workers: items, min_tiles },
+            false => Splitting::Balanced { items, min_tiles },
+        };
         let rows = if holds_keys { streamed } else { held };
         let folds = Tiling::fitted(rows, 1, self.problem, self.hints).folded_heads() > 1;
         let splitting = splitting.following(self.hints);
         Pass { holds_keys, held, streamed, folds, splitting, pages: None, most_splits: 1 }
+    }
+
+    /// Sorting by length would scatter neighbouring items over a large tensor's windows.
+    fn may_sort(&self) -> bool {
+        !self.inputs().iter().chain(&self.loaded).any(|tensor| self.job.is_large(tensor))
     }
 
     /// Calls `add` with the work of the `wanted` sequences, and gives the pass as it came to fit.
@@ -143,11 +158,9 @@ impl<'a> Planner<'a> {
             if pass.holds_keys { (pass.streamed, pass.held) } else { (pass.held, pass.streamed) };
         let tiling =
             if pass.folds { Tiling::folded(rows, keys, problem) } else { Tiling::new(rows, keys) };
-        // Sorting by length would scatter neighbouring items over a large tensor's windows.
-        let may_sort = !self.inputs().iter().chain(&self.loaded).any(|t| self.job.is_large(t));
         if pass.holds_keys {
             let mut schedule = KeySchedule::new(problem, tiling)?;
-            if may_sort {
+            if self.may_sort() {
                 schedule.balance(self.job.device().busy_workgroups() / 2);
             }
             return Work::of_keys(problem, &schedule, pass.splitting);
@@ -155,7 +168,7 @@ impl<'a> Planner<'a> {
         let splitting = if pass.pages.is_some() { Splitting::Always(1) } else { pass.splitting };
         let mut schedule =
             Schedule::of_sequences(&problem.with_blocks_kept(), tiling, splitting, wanted)?;
-        if may_sort {
+        if self.may_sort() {
             schedule.balance(problem, CACHE_BYTES, 1);
         }
         let mut work = Work::of_rows(problem, &schedule)?;
