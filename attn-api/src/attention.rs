@@ -15,8 +15,10 @@ use crate::{PageTables, SparseMask};
 /// softcap, bias and ALiBi, the score changes, the masks, the softmax and dropout, in that order,
 /// whatever the order of the calls here. A row that sees no key gives zeros.
 ///
-/// Masks and score changes add up. Any other option replaces its earlier value. Values are checked
-/// when the problem is planned.
+/// Calls of [`mask`](Self::mask) and [`score`](Self::score) add up. Any other option replaces its own
+/// earlier value, and so does a second [`bias`](Self::bias), [`mask_tensor`](Self::mask_tensor),
+/// [`key_padding`](Self::key_padding) or [`block_mask`](Self::block_mask). Values are checked when the
+/// problem is planned.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Attention<T> {
@@ -208,6 +210,14 @@ impl<T> Attention<T> {
     pub fn active_heads(mut self, active: &[bool]) -> Self {
         self.options.active_heads = Some(active.into());
         self
+    }
+
+    /// These options' [active heads](Self::active_heads), and no other option.
+    #[doc(hidden)]
+    pub fn heads_alone<U>(&self) -> Attention<U> {
+        let mut alone = Attention::new();
+        alone.options.active_heads.clone_from(&self.options.active_heads);
+        alone
     }
 
     /// Leaves the [inactive heads](Self::active_heads) out of the output, the LSE and the gradients

@@ -172,6 +172,11 @@ fn bound(query: &[f32], low: &[f32], high: &[f32]) -> f32 {
     quarters.into_iter().chain(rest).sum()
 }
 
+/// Before it is normalised, the weight of a block whose logit is `gap` below the highest.
+fn weight_at(gap: f32) -> f32 {
+    (-gap).exp() + 1e-25 / (1.0 + gap)
+}
+
 fn pick(sizes: &Sizes, table: Table<'_>, row: [usize; ROW], logits: &[f32], keep: &mut [u8]) {
     let [slot, first_head, first, end, bits, near_start, near_end] = row;
     let is_candidate =
@@ -189,7 +194,7 @@ fn pick(sizes: &Sizes, table: Table<'_>, row: [usize; ROW], logits: &[f32], keep
         let logits = &logits[(slot * sizes.heads + head) * sizes.width..];
         let own = weights.iter().map(|&(_, block)| logits[block]);
         let top = own.clone().fold(f32::NEG_INFINITY, f32::max);
-        let own: Vec<f32> = own.map(|logit| (logit - top).exp()).collect();
+        let own: Vec<f32> = own.map(|logit| weight_at(top - logit)).collect();
         let sum: f32 = own.iter().sum();
         weights.iter_mut().zip(own).for_each(|((weight, _), own)| *weight += own / sum);
     }

@@ -42,8 +42,8 @@ impl Selection {
     }
 
     /// For decode. Each query and group of heads keeps `pages` pages in all, or more if those that are
-    /// always kept are more. They are the pages whose keys' bounds allow the highest scores. With every
-    /// page it is exact.
+    /// always kept are more. Each head takes a softmax of the highest scores that the pages' key
+    /// bounds allow, and pages are ranked by its sum over the group. With every page it is exact.
     ///
     /// Paged keys must have this `page_size`, and other keys are cut into pages of it.
     pub fn top_pages(pages: usize, page_size: usize) -> Self {
@@ -110,6 +110,12 @@ impl Selector {
         self.select_into(attention, q, k, keep.view_mut())?;
         let block = self.block();
         Ok(attention.clone().block_mask(self.keep.insert(keep).view(), block))
+    }
+
+    /// Refuses paged keys as a call would, for a cache that can tell sooner.
+    #[doc(hidden)]
+    pub fn check_page_size(&self, stored: usize) -> Result<()> {
+        self.inner.check_page_size(stored)
     }
 
     /// The shape of a call's [mask](Self::mask).

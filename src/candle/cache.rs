@@ -44,11 +44,12 @@ impl KvCache {
     }
 
     /// Sets how [`Step::attend_approximately`] chooses keys. The cache then keeps each layer's page
-    /// bounds up to date, through exact steps too.
-    pub fn set_selection(&mut self, selection: Selection) -> Result<()> {
+    /// bounds up to date, through exact steps too, until it is given `None`.
+    pub fn set_selection(&mut self, selection: impl Into<Option<Selection>>) -> Result<()> {
         self.lender.enter().map_err(refusal)?;
-        let selectors = Selectors::new(&self.lender.backend(), selection, self.cache.layers());
-        self.selectors = selectors.map_err(refusal)?;
+        let backend = self.lender.backend();
+        let selectors = selection.into().map(|one| Selectors::new(&backend, one, &self.cache));
+        self.selectors = selectors.transpose().map_err(refusal)?.unwrap_or_default();
         Ok(())
     }
 
@@ -256,7 +257,7 @@ impl Step<'_> {
             |attention, views, mut results| {
                 let (q, out, lse) = (views[0], results.remove(0), results.pop());
                 if keys == Keys::All {
-                    self.selectors.observe(&self.step, layer, q)?;
+                    self.selectors.observe(&self.step, layer, attention, q)?;
                     return self.step.attend(layer, attention, q, out, lse);
                 }
                 let sparse = self.selectors.select(&self.step, layer, attention, q)?;

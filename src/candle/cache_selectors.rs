@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use attn_api::{Attention, AttentionBackend, Error, Result, Step, View};
+use attn_api::{Attention, AttentionBackend, Error, KvCache, Result, Step, View};
 use attn_sparse::approximate::{Selection, Selector};
 
 /// Empty until a selection is set.
@@ -19,11 +19,15 @@ impl Selectors {
     pub(super) fn new(
         backend: &Arc<dyn AttentionBackend>,
         selection: Selection,
-        layers: usize,
+        cache: &KvCache,
     ) -> Result<Self> {
-        let layer =
-            |_| Ok(Layer { selector: Selector::new(backend, selection)?, is_behind: false });
-        (0..layers).map(layer).collect::<Result<_>>().map(Self)
+        let page_size = cache.tables(&[])?.page_size();
+        let layer = |_| {
+            let selector = Selector::new(backend, selection)?;
+            selector.check_page_size(page_size)?;
+            Ok(Layer { selector, is_behind: false })
+        };
+        (0..cache.layers()).map(layer).collect::<Result<_>>().map(Self)
     }
 
     /// A selector catches up on the latest keys alone, so one that missed earlier ones starts again.
@@ -35,9 +39,16 @@ impl Selectors {
     }
 
     /// Shows the layer's new keys to its selector, if it has one.
-    pub(super) fn observe(&mut self, step: &Step<'_>, layer: usize, q: View<'_>) -> Result<()> {
+    pub(super) fn observe(
+        &mut self,
+        step: &Step<'_>,
+        layer: usize,
+        attention: &Attention<View<'_>>,
+        q: View<'_>,
+    ) -> Result<()> {
         let Some(own) = self.0.get_mut(layer).filter(|own| own.is_behind) else { return Ok(()) };
-        let (attention, [k, _]) = step.read(layer, &Attention::new(), q)?;
+        // With other active heads than a selection's, the selector would compute every bound again.
+        let (attention, [k, _]) = step.read(layer, &attention.heads_alone(), q)?;
         own.selector.observe(&attention, q, k)?;
         own.is_behind = false;
         Ok(())

@@ -80,6 +80,11 @@ pub fn a_cache_keeps_the_page_that_matters(device: &Device) -> Result<()> {
     let mut cache = KvCache::new(device, &config)?;
     let (causal, q) = (Attention::new().causal(), Tensor::ones((1, 1, 22, 8), DType::F32, device)?);
     let v = random(&[1, 1, 22, 8], 0, device)?;
+    assert!(
+        refusal(cache.set_selection(Selection::top_pages(3, 64)))
+            .to_string()
+            .contains("pages of 4")
+    );
     cache.set_selection(Selection::top_pages(3, 4).nearby(0))?;
     for (needle, attends_to_prompt) in [(5, true), (13, true), (9, false), (17, false)] {
         let k = (0..22 * 8).map(|n| if n / 8 == needle { 0.5_f32 } else { 0.0 });
@@ -100,6 +105,14 @@ pub fn a_cache_keeps_the_page_that_matters(device: &Device) -> Result<()> {
         }
         cache.free(sequence)?;
     }
+
+    cache.set_selection(None)?;
+    let sequence = cache.add();
+    let mut step = cache.step(&[(sequence, 22)])?;
+    step.append(0, &q, &v, Some(&v))?;
+    assert!(refusal(step.attend_approximately(0, &causal, &q)).to_string().contains("has none"));
+    let ragged = causal.ragged_queries(&[0, 7, 22]);
+    assert!(refusal(step.attend(0, &ragged, &q)).to_string().contains("not the step's"));
     Ok(())
 }
 

@@ -52,7 +52,8 @@ impl<'c> Step<'c> {
     }
 
     /// Stores one layer's new keys and, unless the cache is latent, values. `queries` are the same
-    /// tokens' queries and a place for them once rotated.
+    /// tokens' queries and a place for them once rotated. A cache with RoPE rotates its keys even
+    /// without them, and you must then rotate the queries yourself before [`attend`](Self::attend).
     pub fn append(
         &mut self,
         layer: usize,
@@ -192,6 +193,10 @@ impl<'c> Step<'c> {
         if !config.is_quantised() && config.dtype != dtype {
             let reason = format!("it is {dtype}, but the cache is {}", config.dtype);
             return Err(Error::tensor("q", reason));
+        }
+        if attention.options.q_bounds.as_ref().is_some_and(|own| **own != *self.growth.bounds) {
+            let reason = "they are not the step's, which it gives itself, so leave them out";
+            return Err(Error::option("ragged_queries", reason));
         }
         let is_packed = self.is_packed("q", &q)?;
         Ok(if is_packed { attention.ragged_queries(&self.growth.bounds) } else { attention })

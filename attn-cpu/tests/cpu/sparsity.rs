@@ -79,6 +79,11 @@ fn a_selection_that_cannot_be_made_names_its_cause() -> Result<()> {
         (Selection::top_pages(0, 16), Attention::new(), "at least 1"),
         (Selection::top_pages(2, 16), paged, "pages of 8"),
         (
+            Selection::top_mass(1.0, 4),
+            Attention::new().key_shard(4, 12),
+            "all of a sequence's keys",
+        ),
+        (
             Selection::top_mass(0.5, 4),
             Attention::new().block_mask(keep, [8, 8]),
             "already have one",

@@ -134,6 +134,9 @@ template <bool IS_MAXIMUM> DEVICE float reduce(float value) {
 // In place of a weight. Both are negative as integers too.
 constexpr float HIDDEN = -1.0f, FORCED = -2.0f;
 
+// Before it is normalised, the weight of a block whose logit is `gap` below the highest.
+__device__ float weight_at(float gap) { return __expf(-gap) + 1e-25f / (1.0f + gap); }
+
 // One block takes one row. It bisects for the lightest block that is needed, and sorts nothing.
 extern "C" __global__ void __launch_bounds__(1024)
 pick(const Sizes sizes, const int* __restrict__ table, float* logits, unsigned char* keep) {
@@ -151,9 +154,9 @@ pick(const Sizes sizes, const int* __restrict__ table, float* logits, unsigned c
         float top = -INF, sum = 0.0f;
         FOR_OWN_BLOCKS if (is_candidate(b)) top = fmaxf(top, own[b]);
         top = reduce<true>(top);
-        FOR_OWN_BLOCKS if (is_candidate(b)) sum += __expf(own[b] - top);
+        FOR_OWN_BLOCKS if (is_candidate(b)) sum += weight_at(top - own[b]);
         sum = reduce<false>(sum);
-        FOR_OWN_BLOCKS weights[b] = (heads ? weights[b] : 0.0f) + __expf(own[b] - top) / sum;
+        FOR_OWN_BLOCKS weights[b] = (heads ? weights[b] : 0.0f) + weight_at(top - own[b]) / sum;
         ++heads;
     }
 

@@ -202,6 +202,11 @@ fn is_candidate(row: Row, block: u32) -> bool {
     return ((table[row.bits + bit / 32u] >> (bit % 32u)) & 1u) != 0u;
 }
 
+// Before it is normalised, the weight of a block whose logit is `gap` below the highest.
+fn weight_at(gap: f32) -> f32 {
+    return exp(-gap) + 1e-25 / (1.0 + gap);
+}
+
 fn measure(weight: f32) -> f32 {
     return select(weight, 1.0, call.counts_blocks != 0u);
 }
@@ -241,12 +246,12 @@ fn run(index: u32, thread: u32) {
             top = reduce(thread, top).x;
             var sum = 0.0;
             for (var block = row.first + thread; block < row.end; block += THREADS) {
-                sum += select(0.0, exp(logits[own + block] - top), is_candidate(row, block));
+                sum += select(0.0, weight_at(top - logits[own + block]), is_candidate(row, block));
             }
             sum = reduce(thread, sum).y;
             for (var block = row.first + thread; block < row.end; block += THREADS) {
                 let earlier = select(0.0, logits[row.weights + block], heads > 0.0);
-                logits[row.weights + block] = earlier + exp(logits[own + block] - top) / sum;
+                logits[row.weights + block] = earlier + weight_at(top - logits[own + block]) / sum;
             }
             heads += 1.0;
         }

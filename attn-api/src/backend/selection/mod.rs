@@ -11,7 +11,9 @@
 //!    `sum(max(scale * q * first plane, scale * q * last plane))` to
 //!    `logits[query slot][head][block]`. The scale may be negative.
 //! 3. **Pick.** For each [`ROW`], a candidate's weight is the sum, over the row's active heads, of the
-//!    softmax of their logits over the candidates. The first candidate and the near ones are kept.
+//!    softmax of their logits over the candidates. Each exponential has `1e-25 / (1 + gap)` added,
+//!    where `gap` is its logit's distance below the highest, so that those which underflow keep their
+//!    order. The first candidate and the near ones are kept.
 //!    The others join them, heaviest and then latest first, until the kept weights reach `target`
 //!    times the active heads, or with `counts_blocks` until `target` blocks are kept. If any weight
 //!    is not finite, all candidates are kept. It writes the whole row of `keep`.

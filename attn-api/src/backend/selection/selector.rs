@@ -164,6 +164,11 @@ impl Selector {
             let reason = "a selection is a block mask, and the options already have one";
             return Err(Error::option("block_mask", reason));
         }
+        if attention.options.shard.is_some() {
+            let reason =
+                "a selection needs all of a sequence's keys, to weigh them against each other";
+            return Err(Error::option("key_shard", reason));
+        }
         let mut attention = attention.clone();
         attention.options.is_compact = false;
         let layout = q.layout();
@@ -175,14 +180,18 @@ impl Selector {
                 return Err(Error::WrongDevice { tensor, backend: self.backend.name().into() });
             }
         }
-        let (pages, size) = (call.problem.pages(), self.rule.block[1]);
-        match pages.map(|pages| pages.page_size()).filter(|_| self.rule.uses_bounds) {
-            Some(stored) if stored != size => {
-                let reason = format!("it is {size}, but the keys are in pages of {stored}");
-                Err(Error::option("page size", reason))
-            }
-            _ => Ok(call),
+        call.problem.pages().map(|pages| self.check_page_size(pages.page_size())).transpose()?;
+        Ok(call)
+    }
+
+    /// Refuses keys in pages that are not the ones whose bounds it keeps.
+    pub fn check_page_size(&self, stored: usize) -> Result<()> {
+        let size = self.rule.block[1];
+        if self.rule.uses_bounds && stored != size {
+            let reason = format!("it is {size}, but the keys are in pages of {stored}");
+            return Err(Error::option("page size", reason));
         }
+        Ok(())
     }
 
     fn run(
