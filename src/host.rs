@@ -29,7 +29,9 @@ pub(crate) fn with_plans<T>(run: impl FnOnce(&mut PlanCache) -> Result<T>) -> Re
 pub(crate) fn reserve<T: Element>(values: &mut Vec<T>, layout: Layout) -> Result<ViewMut<'_>> {
     let bytes = layout.byte_len();
     assert!(layout.dtype() == T::DTYPE && bytes == layout.len() * size_of::<T>());
-    values.try_reserve_exact(layout.len()).map_err(|_| Error::OutOfMemory { bytes })?;
+    values
+        .try_reserve_exact(layout.len())
+        .map_err(|_| Error::OutOfMemory { bytes, is_on_device: false })?;
     // SAFETY: the layout fits the reserved capacity, which stays borrowed. A kernel writes each
     // output before it reads it.
     unsafe { ViewMut::from_raw(values.as_mut_ptr().cast(), layout) }

@@ -13,7 +13,9 @@
 
 use ::ndarray::{Array, Array3, Array4, ArrayRef, ArrayRef3, ArrayRef4, Dimension};
 use attn_api::internal::check_query_shape;
-use attn_api::{DType, Element, Error, Gradients, Hints, Layout, Result, Tensors, View, ViewMut};
+use attn_api::{
+    DType, Element, Gradients, Hints, Layout, Result, Tensors, View, ViewMut, WritableElement,
+};
 
 use crate::host;
 
@@ -43,7 +45,7 @@ pub trait Forward: sealed::Sealed {
 
     /// Writes the output into an array of any layout. fp8 inputs need this form, because their
     /// output is f16 or bf16.
-    fn forward_into<T: Element, U: Element>(
+    fn forward_into<T: Element, U: WritableElement>(
         &self,
         q: &ArrayRef4<T>,
         k: &ArrayRef4<T>,
@@ -98,7 +100,7 @@ impl Forward for Attention<'_> {
         Ok((out, Array::from_shape_vec([batch, heads, rows], lse).expect("one value a row")))
     }
 
-    fn forward_into<T: Element, U: Element>(
+    fn forward_into<T: Element, U: WritableElement>(
         &self,
         q: &ArrayRef4<T>,
         k: &ArrayRef4<T>,
@@ -146,15 +148,13 @@ pub fn view<T: Element, D: Dimension>(array: &ArrayRef<T, D>) -> Result<View<'_>
 }
 
 /// Borrows an array of numbers as an output.
-pub fn view_mut<T: Element, D: Dimension>(array: &mut ArrayRef<T, D>) -> Result<ViewMut<'_>> {
-    if T::DTYPE == DType::Bool {
-        let reason = "an array of booleans cannot be written to".into();
-        return Err(Error::InvalidTensor { tensor: "out", reason });
-    }
+pub fn view_mut<T: WritableElement, D: Dimension>(
+    array: &mut ArrayRef<T, D>,
+) -> Result<ViewMut<'_>> {
     let layout = layout(array)?;
     let start = array.as_mut_ptr().wrapping_sub(layout.offset());
     // SAFETY: the layout holds exactly the array's elements, which are borrowed exclusively, and
-    // any bits are a value of every other element type.
+    // any bits are a value of a `WritableElement`.
     unsafe { ViewMut::from_raw(start.cast(), layout) }
 }
 

@@ -93,10 +93,12 @@ pub enum Error {
         reasons: Vec<Error>,
     },
     /// Host or device memory is exhausted.
-    #[error("out of memory while allocating {bytes} bytes")]
+    #[error("out of memory while allocating {bytes} bytes on the {}", if *is_on_device { "device" } else { "host" })]
     OutOfMemory {
         /// The size of the failed request.
         bytes: usize,
+        /// Whether it was for a GPU's memory, and not the host's.
+        is_on_device: bool,
     },
     /// A [`KvCache`](crate::KvCache) has too few free pages. No sequence has changed.
     #[error("the cache is full: the step needs {needed} pages, but {free} are free")]

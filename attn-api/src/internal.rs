@@ -24,14 +24,14 @@ pub fn check_query_shape([batch, heads, rows, _]: [usize; 4]) -> Result<()> {
 pub fn try_with_capacity<T>(len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     let bytes = len.saturating_mul(size_of::<T>());
-    values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
+    values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes, is_on_device: false })?;
     Ok(values)
 }
 
 /// `Vec::reserve`, likewise.
 pub fn try_reserve<T>(list: &mut Vec<T>, more: usize) -> Result<()> {
     let bytes = list.len().saturating_add(more).saturating_mul(size_of::<T>());
-    list.try_reserve(more).map_err(|_| Error::OutOfMemory { bytes })
+    list.try_reserve(more).map_err(|_| Error::OutOfMemory { bytes, is_on_device: false })
 }
 
 /// `Vec::push`, likewise.

@@ -67,7 +67,7 @@ impl HostMemory {
     const ALIGNMENT: usize = 64;
 
     pub(crate) fn zeroed(bytes: usize) -> Result<Self> {
-        let exhausted = || Error::OutOfMemory { bytes };
+        let exhausted = || Error::OutOfMemory { bytes, is_on_device: false };
         // Aligned by hand: asking the allocator would make it touch every page to zero it.
         let layout = alloc::Layout::array::<u8>(bytes.saturating_add(Self::ALIGNMENT));
         let layout = layout.map_err(|_| exhausted())?;

@@ -30,12 +30,14 @@ pub enum Error {
     },
     /// A case has an option that case files lack. The text names it.
     #[error("a case file cannot hold {0}")]
+    #[non_exhaustive]
     Unsavable(&'static str),
     /// Results were compared with a case that holds none.
     #[error("the case holds no expected values (`out`, `lse` or a gradient), or only empty ones")]
     NothingExpected,
     /// A result is wrong. The text says where, and by how much.
     #[error("{0}")]
+    #[non_exhaustive]
     Mismatch(String),
 }
 

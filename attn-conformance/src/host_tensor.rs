@@ -18,7 +18,7 @@ pub struct HostTensor {
 
 impl HostTensor {
     /// Rounds row-major `values` to `dtype`.
-    pub fn from_f32(dtype: DType, shape: &[usize], values: &[f32]) -> Result<Self> {
+    pub fn from_f32(dtype: DType, values: &[f32], shape: &[usize]) -> Result<Self> {
         View::from_slice(values, shape)?;
         Self::generate(dtype, shape, |index| values[index])
     }
@@ -178,7 +178,9 @@ pub(crate) fn rounded(dtype: DType, value: f32) -> f32 {
 pub(crate) fn try_repeat<T: Clone>(value: T, len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     let bytes = len.saturating_mul(size_of::<T>());
-    values.try_reserve_exact(len).map_err(|_| attn_api::Error::OutOfMemory { bytes })?;
+    values
+        .try_reserve_exact(len)
+        .map_err(|_| attn_api::Error::OutOfMemory { bytes, is_on_device: false })?;
     values.resize(len, value);
     Ok(values)
 }

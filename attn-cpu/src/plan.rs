@@ -97,7 +97,8 @@ impl Plan {
             }
         }
         let workspace_bytes = end.checked_mul(kernel::partial_len(problem) * size_of::<f32>());
-        let workspace_bytes = workspace_bytes.ok_or(Error::OutOfMemory { bytes: usize::MAX })?;
+        let workspace_bytes =
+            workspace_bytes.ok_or(Error::OutOfMemory { bytes: usize::MAX, is_on_device: false })?;
         let [neighbours, alone] = find_neighbours(problem, &schedule)?;
         Ok(Self {
             schedule,

@@ -34,7 +34,7 @@ impl<T> DriverResult<T> for Result<T, DriverError> {
     fn while_allocating(self, bytes: usize) -> Result<T> {
         match self {
             Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
-                Err(Error::OutOfMemory { bytes })
+                Err(Error::OutOfMemory { bytes, is_on_device: true })
             }
             other => other.while_doing("allocating memory"),
         }

@@ -110,7 +110,7 @@ fn long_rows_keep_their_last_keys() {
 fn an_fp8_scale_of_zero_weighs_keys_alike() {
     let Some(backend) = open() else { return };
     let case = Case::random([1, 2, 2, 200, 300, 64], DType::F8E4M3, 2).unwrap().causal();
-    let scales = |values: [f32; 2]| HostTensor::from_f32(DType::F32, &[2], &values).unwrap();
+    let scales = |values: [f32; 2]| HostTensor::from_f32(DType::F32, &values, &[2]).unwrap();
     let case = case.input_scales([scales([0.0, 0.5]), scales([1.0; 2]), scales([1.0; 2])]);
     let mut resident = case.upload(&backend).unwrap();
     for family in
@@ -282,7 +282,10 @@ fn memory_of_the_host_or_of_another_stream_is_refused() {
 #[test]
 fn exhausted_memory_is_an_error_that_the_backend_survives() {
     let Some(backend) = open() else { return };
-    assert_eq!(backend.allocate(1 << 40).err(), Some(Error::OutOfMemory { bytes: 1 << 40 }));
+    assert_eq!(
+        backend.allocate(1 << 40).err(),
+        Some(Error::OutOfMemory { bytes: 1 << 40, is_on_device: true })
+    );
     assert_eq!(backend.upload(&[7; 3]).unwrap().read().wait(), Ok(vec![7; 3]));
 }
 
@@ -297,7 +300,7 @@ fn gradients_are_right_past_the_runs_that_a_refined_list_holds() {
     let Some(backend) = open() else { return };
     const KEYS: usize = 600 * 256;
     let keep = Vec::from_iter((0..KEYS).map(|key| f32::from(key % 256 == 5)));
-    let keep = HostTensor::from_f32(DType::Bool, &[KEYS], &keep).unwrap();
+    let keep = HostTensor::from_f32(DType::Bool, &keep, &[KEYS]).unwrap();
     let case = Case::random([1, 1, 1, 3, KEYS, 8], DType::F16, 3).unwrap().mask_tensor(keep);
     let case = case.random_d_out(4).unwrap();
     case.judge(&case.run(&backend).unwrap()).unwrap();

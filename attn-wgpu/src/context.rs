@@ -230,7 +230,7 @@ pub(crate) fn saturate(bytes: u64) -> usize {
 fn translate(error: &wgpu::Error, bytes: u64) -> Error {
     match error {
         wgpu::Error::OutOfMemory { .. } if bytes > 0 => {
-            Error::OutOfMemory { bytes: saturate(bytes) }
+            Error::OutOfMemory { bytes: saturate(bytes), is_on_device: true }
         }
         error => failure(error),
     }

@@ -59,7 +59,8 @@ pub(crate) fn read(
         }
         let view = staging.get_mapped_range(..).map_err(failure)?;
         let mut copy = Vec::new();
-        copy.try_reserve_exact(bytes).map_err(|_| Error::OutOfMemory { bytes })?;
+        copy.try_reserve_exact(bytes)
+            .map_err(|_| Error::OutOfMemory { bytes, is_on_device: false })?;
         copy.extend_from_slice(&view[..bytes]);
         Ok(copy)
     })

@@ -145,7 +145,7 @@ fn allocate(stream: &Arc<CudaStream>, layout: Layout) -> Result<CudaStorageSlice
     };
     slice.map_err(|error| match error {
         DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY) => {
-            Error::OutOfMemory { bytes: layout.byte_len() }
+            Error::OutOfMemory { bytes: layout.byte_len(), is_on_device: true }
         }
         _ => failure(error),
     })

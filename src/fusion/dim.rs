@@ -108,24 +108,29 @@ impl Sizes {
 }
 
 /// A shape: an array or slice of numbers or of [`Dim`]s, or a tuple that mixes them.
-pub trait Shape {
-    /// The size of each axis.
-    fn into_dims(self) -> Vec<Dim>;
+pub trait Shape: sealed::IntoDims {}
+
+impl<T: sealed::IntoDims> Shape for T {}
+
+mod sealed {
+    pub trait IntoDims {
+        fn into_dims(self) -> Vec<super::Dim>;
+    }
 }
 
-impl<T: Into<Dim> + Copy> Shape for &[T] {
+impl<T: Into<Dim> + Copy> sealed::IntoDims for &[T] {
     fn into_dims(self) -> Vec<Dim> {
         self.iter().map(|&size| size.into()).collect()
     }
 }
 
-impl<T: Into<Dim>, const N: usize> Shape for [T; N] {
+impl<T: Into<Dim>, const N: usize> sealed::IntoDims for [T; N] {
     fn into_dims(self) -> Vec<Dim> {
         self.map(Into::into).into()
     }
 }
 
-impl Shape for Vec<Dim> {
+impl sealed::IntoDims for Vec<Dim> {
     fn into_dims(self) -> Vec<Dim> {
         self
     }
@@ -133,7 +138,7 @@ impl Shape for Vec<Dim> {
 
 macro_rules! tuple_shapes {
     ($(($($name:ident $index:tt),*))*) => {$(
-        impl<$($name: Into<Dim>),*> Shape for ($($name,)*) {
+        impl<$($name: Into<Dim>),*> sealed::IntoDims for ($($name,)*) {
             fn into_dims(self) -> Vec<Dim> {
                 vec![$(self.$index.into()),*]
             }

@@ -1,5 +1,6 @@
 //! What a graph means: each operation as it was written, in f64.
 
+use attn_api::internal::check_room;
 use attn_api::ir::{BinaryOp, Scalar, Type, UnaryOp};
 use attn_api::{DType, bf16, f16};
 
@@ -8,6 +9,9 @@ use super::form::Form;
 use super::graph::Written;
 use super::node::{Fold, Id, Node, Op, dropout_factor, kind};
 use super::{Dim, Graph, Result, Value};
+
+/// A value and three lists of places, which may each have grown to twice their length.
+const BYTES_PER_POINT: usize = 64;
 
 impl Graph {
     /// Computes `outputs` slowly on the host, in f64 and with no fusion, to check results against.
@@ -43,6 +47,8 @@ impl Graph {
         for (id, node) in
             graph.nodes.iter().enumerate().filter(|&(id, _)| last_readers[id].is_some())
         {
+            let longest = node.inputs.iter().map(|&input| evaluator.values[input].len()).max();
+            check_room(evaluator.sizes.of(node.len()).max(longest.unwrap_or(0)), BYTES_PER_POINT)?;
             evaluator.values[id] = match node.op {
                 Op::Input(index) => inputs[index].0.to_vec(),
                 _ => evaluator.compute(node),
@@ -51,7 +57,9 @@ impl Graph {
                 evaluator.values[input] = Vec::new();
             }
         }
-        Ok(outputs.iter().map(|&output| evaluator.values[output].clone()).collect())
+        let values = outputs.iter().map(|&output| &evaluator.values[output]);
+        check_room(values.clone().map(Vec::len).sum(), size_of::<f64>())?;
+        Ok(values.cloned().collect())
     }
 }
 

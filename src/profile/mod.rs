@@ -127,7 +127,13 @@ impl Profile {
         };
         let steps = edge(steps.start_bound(), 0, false)..edge(steps.end_bound(), usize::MAX, true);
         if steps.is_empty() {
-            return invalid("steps", format!("`{label}` is given the empty range {steps:?}"));
+            return invalid(
+                "steps",
+                format!(
+                    "`{label}` is given none: they end before step {}, their first",
+                    steps.start
+                ),
+            );
         }
         let place = self.entries_up_to(label, steps.end - 1);
         if let Some(other) =

@@ -66,7 +66,11 @@ impl Predictor {
 
     pub(super) fn from_classes(classes: Vec<Class>) -> Result<Self> {
         let Some(first) = classes.first() else { return invalid("predictor", "it has no labels") };
+        let mut seen = std::collections::HashSet::new();
         for class in &classes {
+            if !seen.insert(&class.label) {
+                return invalid("predictor", format!("it lists `{}` twice", class.label));
+            }
             check("predictor", &class.weights, first.weights.len())?;
             check("predictor", &[class.bias], 1)?;
         }

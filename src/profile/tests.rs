@@ -83,7 +83,7 @@ fn a_bad_file_is_refused_with_its_cause() {
         ("head profile", "case", "its format is `attn-kit case`"),
         ("\"last_step\": 9", "\"last_stop\": 9", "unknown field `last_stop`"),
         ("\"last_step\": 9", "\"last_step\": 10", "two tables for step 10"),
-        ("\"last_step\": 49", "\"last_step\": 3", "empty range"),
+        ("\"last_step\": 49", "\"last_step\": 3", "end before step 10"),
         (
             "4+256",
             "4-256",
@@ -92,6 +92,7 @@ fn a_bad_file_is_refused_with_its_cause() {
         ("off 0+16 full", "off full", "layer 1 has 3 heads, but layer 0 has 2"),
         ("\"layers\": 2", "\"layers\": 3", "`café` is given 2 layers of 3 heads"),
         ("\"café\",\n      \"bias\"", "\"tea\",\n      \"bias\"", "`tea` has no table"),
+        ("\"café\",\n      \"bias\"", "\"portrait\",\n      \"bias\"", "lists `portrait` twice"),
         ("-1.0,", "", "it has 1 values, but needs 2"),
         ("\"heads\": 3,", "\"heads\": 3", "line 6"),
         (

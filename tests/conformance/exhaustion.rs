@@ -189,6 +189,8 @@ fn fusion() -> Outcome {
         squeeze("a graph", || {
             Engine::new(cpu.clone())?.compile(&graph, &[y])?.call(&[input.view()])
         });
+        let values = [0.0; 4096];
+        squeeze("its evaluation", || graph.evaluate(&[(&values, &[1024, 4])], &[y]));
         Ok(())
     })
 }

@@ -161,6 +161,9 @@ fn fusion(backend: &Backend) -> Outcome {
     use attn_kit::fusion::{Engine, Graph};
 
     refused("address space", || Graph::new().input("x", F32, (1 << 40, 1 << 40)).map(drop));
+    refused("number of nodes", || {
+        Graph::new().input("x", F32, [1 << 28])?.chunk(1 << 28, 0).map(drop)
+    });
     // An outer product, which no input that fits in memory bounds.
     let graph = Graph::new();
     let x = graph.input("x", F32, (graph.dim("rows", 8)?, 4))?;

@@ -35,7 +35,7 @@ impl Kernel for Idle {
 
     fn update(&mut self, problem: &Problem) -> Result<Update> {
         if problem.longest_kv_len() == 13 {
-            Err(Error::OutOfMemory { bytes: 13 })
+            Err(Error::OutOfMemory { bytes: 13, is_on_device: false })
         } else {
             Ok(Update::Done)
         }

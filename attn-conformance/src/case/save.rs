@@ -30,7 +30,7 @@ impl Case {
             HostTensor::filled(DType::I64, &[values.len()], |to| to.copy_from_slice(bytes))
         };
         let lens = |lens: &[usize]| integers(&Vec::from_iter(lens.iter().map(|&len| len as i64)));
-        let slopes = |slopes: &[f32]| HostTensor::from_f32(DType::F32, &[slopes.len()], slopes);
+        let slopes = |slopes: &[f32]| HostTensor::from_f32(DType::F32, slopes, &[slopes.len()]);
         let flags = |flags: &[bool]| {
             HostTensor::generate(DType::Bool, &[flags.len()], |head| u8::from(flags[head]).into())
         };

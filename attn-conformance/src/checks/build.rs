@@ -34,7 +34,7 @@ pub(super) fn truths(shape: &[usize], keeps: impl Fn([usize; 4]) -> bool) -> Res
 }
 
 pub(super) fn floats(values: &[f32]) -> Result<HostTensor> {
-    HostTensor::from_f32(DType::F32, &[values.len()], values)
+    HostTensor::from_f32(DType::F32, values, &[values.len()])
 }
 
 /// Seeded by its shape, as [`random`] is.

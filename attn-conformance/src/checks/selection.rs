@@ -108,6 +108,7 @@ pub(super) fn add(checks: &mut Checks) {
     add("pages/fp8", &[QuantisedKeys], pages(9), &[BF16], decode, |case| case.quantised(F8E4M3));
 
     checks.scenario("selection/ties", &[BlockSelection], ties).only(&[BF16]).small();
+    checks.scenario("selection/outlier", &[BlockSelection], outlier).only(&[BF16]);
     checks.scenario("selection/nan", &[BlockSelection], nan).only(&[BF16]);
     let unpaged = |backend: &Backend, t| steps(backend, t, |case| case);
     checks.scenario("selection/steps/unpaged", &[BlockSelection], unpaged).only(&[BF16]);
@@ -143,7 +144,7 @@ fn run(backend: &Backend, selector: &mut Selector, case: &Case) -> Result<(HostT
         .select(&options, q, k)?
         .run(backend, Tensors::new(q, k, v.view()?, out.view_mut()?))?;
     let mask = selector.mask().expect("it has just selected");
-    let mask = HostTensor::from_f32(DType::Bool, mask.layout().shape(), &mask.to_f32().wait()?)?;
+    let mask = HostTensor::from_f32(DType::Bool, &mask.to_f32().wait()?, mask.layout().shape())?;
     Ok((mask, Outputs::forward(out.read("out")?, None)))
 }
 
@@ -308,6 +309,22 @@ fn ties(backend: &Backend, dtype: DType) -> Result<Accuracy> {
         Rule::Pages { pages: 4, size: 16 },
         &case,
         &[1., 0., 0., 0., 0., 1., 1., 1.],
+    )
+}
+
+/// One page is so far ahead that the others' exponentials are 0 in f32. They are still ranked.
+fn outlier(backend: &Backend, dtype: DType) -> Result<Accuracy> {
+    let key = |[.., key, _]: [usize; 4]| match key / 16 {
+        0 => 64.0,
+        2 => 1.0,
+        _ => -1.0,
+    };
+    let case = given([1, 1, 1, 1, 128, D], dtype, [&|_| 1.0, &key, &|_| 1.0])?;
+    expect_mask(
+        backend,
+        Rule::Pages { pages: 3, size: 16 },
+        &case,
+        &[1., 0., 1., 0., 0., 0., 0., 1.],
     )
 }
 

@@ -34,7 +34,7 @@ fn moved(case: &Case, which: Trained, place: usize, step: f32) -> (f64, f64) {
     };
     let mut values = tensor.to_f32();
     values[place] += step;
-    *tensor = HostTensor::from_f32(F32, tensor.shape(), &values).unwrap();
+    *tensor = HostTensor::from_f32(F32, &values, tensor.shape()).unwrap();
     (loss(&case), values[place].into())
 }
 

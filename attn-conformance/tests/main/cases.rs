@@ -25,7 +25,7 @@ fn a_sample_passes_a_right_ragged_batch_and_fails_a_wrong_one() {
     let right = case.run(&emulated::correct()).unwrap();
     assert!(case.judge_sample(&right, 32).unwrap().max_error() > 0.0);
     let wrong = case.run(&emulated::with_fault(Fault::SharesOneOffset)).unwrap();
-    assert!(matches!(case.judge_sample(&wrong, 32), Err(Error::Mismatch(_))));
+    assert!(matches!(case.judge_sample(&wrong, 32), Err(Error::Mismatch { .. })));
 }
 
 #[test]
@@ -58,7 +58,7 @@ fn a_sample_judges_the_gradients_of_rows_and_keys() {
 fn bad_cases_are_errors() {
     assert!(Case::random([1, 1, 1, 1 << 40, 1, 64], DType::F32, 0).is_err());
     assert!(Case::random([usize::MAX; 6], DType::F32, 0).is_err());
-    assert!(HostTensor::from_f32(DType::F32, &[3], &[1.0]).is_err());
+    assert!(HostTensor::from_f32(DType::F32, &[1.0], &[3]).is_err());
 
     let good = Case::random([1, 2, 2, 3, 3, 4], DType::F32, 0).unwrap();
     let outputs = good.run(&emulated::correct()).unwrap();
@@ -68,7 +68,7 @@ fn bad_cases_are_errors() {
         assert!(matches!(bad.judge(&outputs), Err(Error::Backend(_))));
     }
     let longer = Case::random([1, 2, 2, 4, 3, 4], DType::F32, 0).unwrap();
-    assert!(matches!(longer.judge(&outputs), Err(Error::Mismatch(_))));
+    assert!(matches!(longer.judge(&outputs), Err(Error::Mismatch { .. })));
     let trained = good.clone().random_d_out(0).unwrap();
     assert!(trained.judge(&outputs).unwrap_err().to_string().contains("no `dq`"));
     let lse = outputs.lse().unwrap().clone();

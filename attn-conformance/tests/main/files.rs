@@ -218,7 +218,7 @@ fn wrong_expected_values_fail() {
     for file in wrong {
         let case = load(&file.bytes()).unwrap();
         let checked = case.check_expected(&case.run(&emulated::correct()).unwrap());
-        assert!(matches!(checked, Err(Error::Mismatch(_))), "{checked:?}");
+        assert!(matches!(checked, Err(Error::Mismatch { .. })), "{checked:?}");
     }
 }
 
@@ -269,7 +269,7 @@ fn an_lse_is_held_to_its_own_type() {
     };
     single(4096.0).and(half(4096.0)).unwrap();
     for wrong in [single(4094.0), half(3700.0)] {
-        assert!(matches!(wrong, Err(Error::Mismatch(_))), "{wrong:?}");
+        assert!(matches!(wrong, Err(Error::Mismatch { .. })), "{wrong:?}");
     }
 }
 
@@ -289,7 +289,7 @@ fn only_large_scores_excuse_their_rounding() {
         off_by(size, 0.0).unwrap_or_else(|error| panic!("{size}: {error}"));
     }
     for (size, error) in [(0.0, 1e-5), (15.0, 1e-5), (300.0, 3e-3), (1e30, 0.01)] {
-        assert!(matches!(off_by(size, error), Err(Error::Mismatch(_))), "{size}");
+        assert!(matches!(off_by(size, error), Err(Error::Mismatch { .. })), "{size}");
     }
 }
 

@@ -71,6 +71,6 @@ fn a_failure_gives_its_seed_and_a_file_that_replays_it() {
         let case = Case::load(&file).unwrap();
         case.check_expected(&case.run(&right).unwrap()).unwrap();
         let replayed = case.check_expected(&case.run(&wrong).unwrap());
-        assert!(matches!(replayed, Err(Error::Mismatch(_))), "{name}");
+        assert!(matches!(replayed, Err(Error::Mismatch { .. })), "{name}");
     }
 }

@@ -201,7 +201,10 @@ impl Calibration {
         View::from_slice(a, &shape).and(View::from_slice(b, &shape))?;
         let [batch, heads, rows, features] = shape;
         if heads != self.heads || features == 0 {
-            let reason = format!("its shape is {shape:?}, but the model has {} heads", self.heads);
+            let reason = format!(
+                "its shape is {shape:?}, but it needs the model's {} heads, and features",
+                self.heads
+            );
             return Err(Error::InvalidTensor { tensor: "out", reason });
         }
         let mut sums = vec![0.0; heads];
@@ -233,7 +236,12 @@ impl Calibration {
         let Some(index) = self.windows.iter().position(|&own| own == window) else {
             return invalid("window", format!("`{window}` is not among the calibration's"));
         };
-        self.importance(Measure::OutputNorm)?;
+        self.importance(Measure::OutputNorm).or_else(|_| {
+            invalid(
+                "calibration",
+                "a window's error needs `observe` or `record_outputs` on every layer",
+            )
+        })?;
         // A head whose output is all zeros has no norm, so any change counts as all of it.
         let share = |mean: &Mean| mean.get().unwrap_or(f64::from(mean.sum > 0.0));
         let layers = self.window_errors[index].chunks(self.heads);

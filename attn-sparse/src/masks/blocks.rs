@@ -168,7 +168,9 @@ impl Bitmap {
         check_words(total)?;
 
         let mut words = Vec::new();
-        words.try_reserve_exact(total).map_err(|_| Error::OutOfMemory { bytes: 4 * total })?;
+        words
+            .try_reserve_exact(total)
+            .map_err(|_| Error::OutOfMemory { bytes: 4 * total, is_on_device: false })?;
         words.resize(total, 0);
         for (number, words) in words.chunks_exact_mut(words_per_row).enumerate() {
             fill(

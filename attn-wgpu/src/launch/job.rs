@@ -101,7 +101,9 @@ impl<'a> Job<'a> {
     /// Adds words to the table, and gives the place of the first.
     pub(crate) fn list(&mut self, words: &[u32]) -> Result<usize> {
         let bytes = 4 * self.table.len().saturating_add(words.len());
-        self.table.try_reserve(words.len()).map_err(|_| Error::OutOfMemory { bytes })?;
+        self.table
+            .try_reserve(words.len())
+            .map_err(|_| Error::OutOfMemory { bytes, is_on_device: false })?;
         self.table.extend_from_slice(words);
         Ok(self.table.len() - words.len())
     }

@@ -66,7 +66,7 @@ fn gradients_may_be_larger_than_a_binding() -> Outcome {
     let wide = Case::random([1, 2, 1, 20, 520, 64], DType::F16, 1)?;
     for shape in [[2, 20, 520], [1, 20, 520]] {
         let values = pattern(DType::F32, &shape).to_f32().into_iter().map(|value| value - 300.0);
-        let bias = HostTensor::from_f32(DType::F32, &shape, &Vec::from_iter(values))?;
+        let bias = HostTensor::from_f32(DType::F32, &Vec::from_iter(values), &shape)?;
         check(&backend, &wide.clone().bias(bias).random_d_out(0)?, &Hints::new())?;
     }
     Ok(())

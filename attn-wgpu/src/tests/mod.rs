@@ -106,5 +106,5 @@ fn problem(
 fn pattern(dtype: DType, shape: &[usize]) -> HostTensor {
     let value = |index: usize| (index * 7919 % 1009 % 9) as f32 / 2.0 - 2.0;
     let values: Vec<f32> = (0..shape.iter().product()).map(value).collect();
-    HostTensor::from_f32(dtype, shape, &values).unwrap()
+    HostTensor::from_f32(dtype, &values, shape).unwrap()
 }

@@ -222,6 +222,7 @@ impl<'g> Value<'g> {
 
     /// `exp(x - max(x)) / sum(exp(x - max(x)))` along an axis.
     pub fn softmax(self, axis: isize) -> Result<Self> {
+        self.axis("softmax", axis, self.dims().len())?;
         let weights = self.sub(self.max_keepdim(axis)?)?.exp()?;
         weights.div(weights.sum_keepdim(axis)?)
     }

@@ -89,6 +89,7 @@ impl<'g> Value<'g> {
         let len = self.dim(axis)?.checked_div(count).ok_or_else(|| {
             self.graph.refuse("chunk", format!("{count} does not divide axis {axis} of {self:?}"))
         })?;
+        self.graph.check_more_nodes(count)?;
         (0..count).map(|part| self.narrow(axis, len * part, len)).collect()
     }
 

@@ -11,6 +11,7 @@ use std::fmt;
 
 use attn_api::DType;
 use attn_api::backend::fusion::MAX_AXES;
+use attn_api::internal::{check_limit, try_push};
 
 use super::dim::{Dim, MAX_SYMBOLS, Shape};
 use super::node::{Id, Node, Op};
@@ -21,6 +22,7 @@ pub(super) use written::Written;
 
 /// The axes that a tensor can have, and so an input or an output.
 pub(super) const TENSOR_AXES: usize = 4;
+const MAX_NODES: usize = 1 << 20;
 /// Elements in one value. Its size in bytes then fits an address.
 const MAX_ELEMENTS: usize = isize::MAX as usize / 8;
 
@@ -55,11 +57,7 @@ impl Graph {
     pub fn dim(&self, name: &str, typical: usize) -> Result<Dim> {
         let mut written = self.0.borrow_mut();
         let index = written.symbols.len();
-        if index == MAX_SYMBOLS {
-            return Err(Error::graph(format!(
-                "`{name}` is past the limit of {index} variable sizes"
-            )));
-        }
+        check_limit("the number of variable sizes", index + 1, MAX_SYMBOLS)?;
         if typical == 0 || written.symbols.iter().any(|known| known == name) {
             return Err(Error::graph(format!(
                 "`{name}` needs a new name and a typical size above 0"
@@ -94,10 +92,15 @@ impl Graph {
             return Err(self.refuse(method, format!("graphs do not take {}", node.dtype)));
         }
         self.check_sizes(method, &node.shape)?;
+        self.check_more_nodes(1)?;
         let mut written = self.0.borrow_mut();
-        written.nodes.push(node);
+        try_push(&mut written.nodes, node)?;
         written.methods.push(method);
         Ok(Value { graph: self, id: written.nodes.len() - 1 })
+    }
+
+    fn check_more_nodes(&self, more: usize) -> Result<()> {
+        Ok(check_limit("the number of nodes", self.node_count().saturating_add(more), MAX_NODES)?)
     }
 
     fn check_sizes(&self, method: &'static str, shape: &[Dim]) -> Result<()> {

@@ -5,14 +5,14 @@ use attn_api::ir::{Scalar, Type};
 
 use super::{Graph, Value};
 use crate::fusion::node::{Node, Op, kind};
-use crate::fusion::{Dim, Result, Shape};
+use crate::fusion::{Dim, Result};
 
 impl Graph {
     /// Row-major f32 values that compiling copies to the device. A matrix that has one value in a
     /// band and another outside it, as a causal mask does, takes no memory and lets attention skip
     /// tiles.
     pub fn constant(&self, values: &[f32], shape: &[usize]) -> Result<Value<'_>> {
-        let dims = shape.into_dims();
+        let dims = Vec::from_iter(shape.iter().map(|&size| Dim::from(size)));
         if Dim::product(&dims) != values.len().into() {
             let reason = format!("{} values do not fill the shape {shape:?}", values.len());
             return Err(self.refuse("constant", reason));

@@ -299,7 +299,7 @@ fn computed_scale(ranges: &[[f32; 2]], limit: f32) -> Wanted {
 /// The pair (1, 0) at position 257 and frequency 1. An angle in bf16 would be that of 256.
 fn known_angle(backend: &Arc<dyn AttentionBackend>, dtype: DType) -> Result<Accuracy> {
     let shape = [1, 1, 1, 2];
-    let pair = HostTensor::from_f32(dtype, &shape, &[1.0, 0.0])?;
+    let pair = HostTensor::from_f32(dtype, &[1.0, 0.0], &shape)?;
     let pair = Placed::input(&**backend, &pair, Storage::Packed)?;
     let mut pool = Placed::output(&**backend, dtype, &shape, Storage::Packed)?;
     let append = Append::new(&[0]).rope(&Rope::with_frequencies(Pairing::Halves, &[1.0]), &[257]);

@@ -127,12 +127,11 @@ fn flags(
     shape @ [_, keys]: [usize; 2],
     keeps: impl Fn(usize, usize) -> bool,
 ) -> Result<HostTensor> {
-    let mut values = Vec::new();
-    values.try_reserve_exact(shape[0] * keys)?;
+    let mut values = attn_api::internal::try_with_capacity(shape[0] * keys)?;
     for row in 0..shape[0] {
         values.extend((0..keys).map(|key| f32::from(keeps(row, key))));
     }
-    Ok(HostTensor::from_f32(DType::Bool, &shape, &values)?)
+    Ok(HostTensor::from_f32(DType::Bool, &values, &shape)?)
 }
 
 /// Where each document starts once they are scaled to fill `keys`, and then `keys` itself.
