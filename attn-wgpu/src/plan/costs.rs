@@ -6,7 +6,8 @@ use super::{FEW_ROWS, Planner};
 use crate::shape::{Loop, Shape};
 
 impl Planner<'_> {
-    pub(super) fn costs(&self, shape: &Shape) -> TileCosts {
+    /// `parts` is the most that any item is cut into.
+    pub(super) fn costs(&self, shape: &Shape, parts: usize) -> TileCosts {
         let has_mask = self.problem.mask().is_some();
         if shape.main_loop == Loop::Decode {
             return TileCosts {
@@ -18,18 +19,23 @@ impl Planner<'_> {
                 ..TileCosts::FREE
             };
         }
+        let cores = self.job.device().busy_workgroups() / 4;
         if shape.held <= FEW_ROWS {
             return TileCosts {
-                call: 17.8,
-                split: 2.1,
-                key_feature: 0.89,
-                masked_score: 0.88,
-                item_feature: 190.0,
+                // Split work is shared out evenly, and has no waves.
+                workers: if parts > 1 { 1 } else { cores },
+                call: 9.7,
+                clear: 2.0,
+                split: 8.0,
+                // A narrow key costs as many scores as a wide one.
+                key_feature: if self.problem.head_size() <= 64 { 1.05 } else { 0.773 },
+                masked_score: 0.9,
+                item_feature: 140.0,
                 ..TileCosts::FREE
             };
         }
         TileCosts {
-            workers: self.job.device().busy_workgroups() / 4,
+            workers: cores,
             call: 15.7,
             clear: 12.7,
             split: 6.4,

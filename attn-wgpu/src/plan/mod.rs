@@ -291,7 +291,7 @@ impl<'a> Planner<'a> {
         let (shape, pass) = &loops[0];
         let parts = loops.iter().map(|(_, pass)| pass.most_splits).max().unwrap_or(1);
         Choice::new(shape.family, shape.reason())
-            .with_costs(self.costs(shape))
+            .with_costs(self.costs(shape, parts))
             .with_tile(pass.held, pass.streamed)
             .following(self.hints, parts)
             .with_shared_memory(
