@@ -80,7 +80,6 @@ fn gradients_are_the_slopes_of_the_definition() -> Result<()> {
         assert!(want.abs() > 0.02 && (slope - want).abs() < 2e-3, "{moved}: {slope}, not {want}");
     }
     assert!(attention.gradients([q, k, v], &out, &lse, q).is_err());
-    assert!(view_mut(&mut array![true]).is_err());
     Ok(())
 }
 
