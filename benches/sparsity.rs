@@ -217,7 +217,8 @@ impl Bench {
             let estimate =
                 1e6 * savings.sparse_time(Duration::from_secs_f64(1e-6 * times[0])).as_secs_f64();
             let (speed_up, error) = (times[0] / time, 100.0 * (estimate / time - 1.0));
-            println!("{name:44} {time:9.1} µs {speed_up:6.2}x, estimate {error:+5.1}%");
+            let choice = plan.choice();
+            println!("{name:44} {time:9.1} µs {speed_up:6.2}x, estimate {error:+5.1}%  {choice}");
             errors.push(error.abs());
         }
         let mean = errors.iter().sum::<f64>() / (errors.len() - 1) as f64;

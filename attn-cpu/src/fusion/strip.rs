@@ -226,7 +226,7 @@ pub(super) unsafe fn put<S: Simd, const STREAM: usize>(
     // SAFETY: each way writes `bytes` of the vector, and only AVX2's vectors have 32.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        if STREAM > 0 && (bytes == size || bytes == 16) {
+        if STREAM > 0 && (bytes == 16 || (size, bytes) == (32, 32)) {
             use std::arch::x86_64::{
                 _mm_loadu_ps, _mm_stream_ps, _mm256_loadu_ps, _mm256_stream_ps,
             };
