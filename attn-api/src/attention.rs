@@ -212,6 +212,12 @@ impl<T> Attention<T> {
         self
     }
 
+    /// Whether [`q_lens`](Self::q_lens) is set.
+    #[doc(hidden)]
+    pub fn has_q_lens(&self) -> bool {
+        self.options.q_lens.is_some()
+    }
+
     /// These options' [active heads](Self::active_heads), and no other option.
     #[doc(hidden)]
     pub fn heads_alone<U>(&self) -> Attention<U> {

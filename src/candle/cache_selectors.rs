@@ -62,6 +62,10 @@ impl Selectors {
         attention: &Attention<View<'a>>,
         q: View<'_>,
     ) -> Result<Attention<View<'a>>> {
+        // A selector takes as many keys to be new as there are queries, and these may be fewer.
+        if attention.has_q_lens() {
+            self.observe(step, layer, attention, q)?;
+        }
         let (paged, [k, _]) = step.read(layer, attention, q)?;
         let own = self.0.get_mut(layer).ok_or_else(|| Error::InvalidOption {
             option: "selection",

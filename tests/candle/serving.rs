@@ -86,7 +86,13 @@ pub fn a_cache_keeps_the_page_that_matters(device: &Device) -> Result<()> {
             .contains("pages of 4")
     );
     cache.set_selection(Selection::top_pages(3, 4).nearby(0))?;
-    for (needle, attends_to_prompt) in [(5, true), (13, true), (9, false), (17, false)] {
+    enum Prompt {
+        Exact,
+        Unread,
+        OneQuery,
+    }
+    let prompts = [Prompt::Exact, Prompt::Unread, Prompt::OneQuery];
+    for (prompt, needle) in prompts.iter().flat_map(|prompt| [(prompt, 5), (prompt, 13)]) {
         let k = (0..22 * 8).map(|n| if n / 8 == needle { 0.5_f32 } else { 0.0 });
         let k = Tensor::from_iter(k, device)?.reshape((1, 1, 22, 8))?;
         let sequence = cache.add();
@@ -98,8 +104,10 @@ pub fn a_cache_keeps_the_page_that_matters(device: &Device) -> Result<()> {
                 let is_kept = |key: usize| [0, needle / 4, 5].contains(&(key / 4));
                 let want = reference([&new(&q)?, &k, &v], |[.., key]| keep(is_kept(key)))?.0;
                 assert_close(&step.attend_approximately(0, &causal, &new(&q)?)?, &want);
-            } else if attends_to_prompt {
+            } else if matches!(prompt, Prompt::Exact) {
                 step.attend(0, &causal, &new(&q)?)?;
+            } else if matches!(prompt, Prompt::OneQuery) {
+                step.attend_approximately(0, &causal.clone().q_lens(&[1]), &new(&q)?)?;
             }
             step.commit()?;
         }
