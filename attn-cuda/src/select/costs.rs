@@ -10,13 +10,15 @@ impl Selection {
         if self.variant.family == Family::Decode {
             // A few blocks can take all the memory's bandwidth, so there are no waves.
             return TileCosts {
-                call: if has_mask { 9.1 } else { 8.3 },
-                split: 1.3,
+                call: if has_mask { 6.93 } else { 8.39 },
+                clear: 0.751,
+                split: 3.14,
                 merged_feature: 14.0,
-                serial_feature: if has_mask { 11.7 } else { 4.3 },
-                key_feature: 0.653,
-                masked_score: 0.6,
-                item_feature: 49.0,
+                serial_feature: if has_mask { 22.5 } else { 8.54 },
+                key_feature: 0.627,
+                masked_score: 0.189,
+                row_feature: 7.34,
+                item_feature: 38.2,
                 ..TileCosts::FREE
             };
         }
