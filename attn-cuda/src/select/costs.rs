@@ -12,7 +12,7 @@ impl Selection {
             return TileCosts {
                 call: if has_mask { 6.93 } else { 8.39 },
                 clear: 0.751,
-                split: 3.14,
+                split: 3.1,
                 merged_feature: 14.0,
                 serial_feature: if has_mask { 22.5 } else { 8.54 },
                 key_feature: 0.627,
