@@ -201,10 +201,10 @@ impl Calibration {
         View::from_slice(a, &shape).and(View::from_slice(b, &shape))?;
         let [batch, heads, rows, features] = shape;
         if heads != self.heads || features == 0 {
-            let reason = format!(
-                "its shape is {shape:?}, but it needs the model's {} heads, and features",
-                self.heads
-            );
+            let reason = match features {
+                0 => format!("its shape is {shape:?}, which has no features"),
+                _ => format!("its shape is {shape:?}, but the model has {} heads", self.heads),
+            };
             return Err(Error::InvalidTensor { tensor: "out", reason });
         }
         let mut sums = vec![0.0; heads];

@@ -127,6 +127,7 @@ fn a_calibration_gives_each_measure_as_defined() -> Result<()> {
     calibration.record_outputs(0, shape, &exact, &[[1.0, 0.0, 0.0, 2.0, 0.0, 0.0, 0.0, 0.0]])?;
     assert_refused(calibration.record_outputs(0, shape, &exact, &[[f32::NAN; 8]]), "gave NaN");
     assert_refused(calibration.record_gradient(0, [2, 1, 2, 2], &exact, &exact), "has 2 heads");
+    assert_refused(calibration.record_gradient(0, [1, 2, 2, 0], &[], &[]), "has no features");
     assert_eq!(calibration.importance(Measure::OutputNorm)?, [[5.0, 2.0]]);
     assert_eq!(calibration.window_errors(window)?, [[0.1, 1.0]]);
     assert_refused(calibration.window_errors(HeadMode::Full), "`full` is not among");
