@@ -24,6 +24,8 @@ pub struct TileCosts {
 
     /// Picoseconds of the whole device's work for each feature of a key that is read.
     pub key_feature: f32,
+    /// The same for each piece of rows that computes the key, however few rows it has.
+    pub panel_feature: f32,
     /// The same for each score.
     pub score: f32,
     /// The same for each feature of a score.
@@ -52,6 +54,7 @@ impl TileCosts {
         merged_feature: 0.0,
         serial_feature: 0.0,
         key_feature: 0.0,
+        panel_feature: 0.0,
         score: 0.0,
         score_feature: 0.0,
         masked_score: 0.0,

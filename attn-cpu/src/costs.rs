@@ -19,23 +19,24 @@ impl Plan {
         if rows <= FEW_ROWS {
             TileCosts {
                 grain: Some((KEY_PANEL, 8)),
-                call: 26.0,
-                key_feature: 111.0,
-                score: 700.0,
-                score_feature: 8.5,
-                masked_score: 1530.0,
-                row_feature: 1340.0,
-                item_feature: 7700.0,
+                call: 33.0,
+                key_feature: 100.0,
+                panel_feature: 34.5,
+                score: 613.0,
+                score_feature: 2.1,
+                masked_score: 1890.0,
+                row_feature: 415.0,
+                item_feature: 11000.0,
                 ..TileCosts::FREE
             }
         } else if rows <= 2 * ROW_PANEL {
             TileCosts {
                 grain: Some((ROW_PANEL, 8)),
-                call: 18.0,
-                key_feature: 182.0,
-                score_feature: 8.2,
-                masked_score: 640.0,
-                item_feature: 19400.0,
+                call: 27.4,
+                key_feature: 165.0,
+                score_feature: 9.36,
+                masked_score: 629.0,
+                item_feature: 6320.0,
                 ..TileCosts::FREE
             }
         } else {

@@ -32,12 +32,13 @@ impl Time {
         let (tiling, items) = (schedule.tiling(), schedule.items());
         let features = (problem.head_size() + problem.value_size()) as f64;
         let tile_rows = tiling.rows().min(problem.longest_rows() * tiling.folded_heads());
-        let [of_rows, of_scores, of_keys] = computed_shares(problem, schedule, tile_rows, costs)?;
+        let [of_rows, of_scores, of_keys, panels] =
+            computed_shares(problem, schedule, tile_rows, costs)?;
         let (rows, keys, workers) = (tile_rows as f64, tiling.keys() as f64, costs.workers as f64);
 
         let score = f64::from(costs.score) + f64::from(costs.score_feature) * features;
-        let read = of_keys * f64::from(costs.key_feature) * features;
-        let tile = keys * (read + rows * of_scores * score);
+        let read = of_keys * f64::from(costs.key_feature) + panels * f64::from(costs.panel_feature);
+        let tile = keys * (read * features + rows * of_scores * score);
         let mask = keys * rows * of_rows * f64::from(costs.masked_score);
         let start = rows * of_rows * f64::from(costs.row_feature) + f64::from(costs.item_feature);
         let longest = items.iter().map(|item| item.tiles()).max().unwrap_or(0).max(1);
@@ -89,20 +90,31 @@ impl Add for Time {
     }
 }
 
-/// The shares of the listed tiles' rows, scores and keys that the kernel does not skip.
+/// The shares of the listed tiles' rows, scores and keys that the kernel does not skip, and the
+/// panels of rows that compute the mean listed key.
 fn computed_shares(
     problem: &Problem,
     schedule: &Schedule,
     tile_rows: usize,
     costs: &TileCosts,
-) -> Result<[f64; 3]> {
+) -> Result<[f64; 4]> {
     let tiling = schedule.tiling();
-    let listed = schedule.tiles() as f64 * tile_rows as f64 * tiling.keys() as f64;
-    let Some((rows, keys)) = costs.grain.filter(|_| listed > 0.0) else { return Ok([1.0; 3]) };
-    let pieces = Schedule::of_pieces(problem, tiling.in_pieces(rows, keys))?;
-    let [of_rows, of_scores] = [schedule, &pieces].map(|own| own.scores(problem) as f64 / listed);
+    let listed_keys = schedule.tiles() as f64 * tiling.keys() as f64;
+    let listed = listed_keys * tile_rows as f64;
+    let Some((rows, keys)) = costs.grain.filter(|_| listed > 0.0) else { return Ok([1.0; 4]) };
+    // In decode, inactive heads leave their panels and the last panel may be short.
+    let is_decode = problem.longest_rows() == 1;
+    let piece = tiling.in_pieces(if is_decode { 1 } else { rows }, keys);
+    let pieces = Schedule::of_pieces(problem, piece)?;
+    let [panel_keys, scores] = if is_decode {
+        pieces.panel_work(problem, tiling.folded_heads(), rows)
+    } else {
+        let scores = pieces.scores(problem);
+        [scores / rows as u64, scores]
+    };
     let of_keys = pieces.keys_read(problem) as f64 / schedule.keys_read(problem).max(1) as f64;
-    Ok([of_rows, of_scores, of_keys])
+    let [of_rows, of_scores] = [schedule.scores(problem), scores].map(|own| own as f64 / listed);
+    Ok([of_rows, of_scores, of_keys, panel_keys as f64 / listed_keys])
 }
 
 /// The sum of the parts' work and of the workers' idling, when each takes the longest that is left.
@@ -147,6 +159,7 @@ mod tests {
         let launches = TileCosts { call: 1.0, clear: 10.0, split: 100.0, ..free };
         let reads = TileCosts { key_feature: one / 16.0, ..free };
         let scores = TileCosts { score: one, ..free };
+        let panels = TileCosts { panel_feature: one / 16.0, ..free };
         let cases = [
             (dense, 1, launches, 1),
             (half, 2, launches, 111),
@@ -163,6 +176,8 @@ mod tests {
             ("full 0+9 off off", 1, TileCosts { grain: Some((1, 8)), ..scores }, 640 + 16),
             ("full 0+9 off off", 1, TileCosts { grain: Some((1, 8)), ..reads }, 640),
             ("0+9 0+9 off off", 1, TileCosts { grain: Some((1, 8)), ..reads }, 16),
+            (mixed, 1, TileCosts { grain: Some((2, 8)), ..panels }, 2 * 640),
+            (mixed, 1, TileCosts { grain: Some((1, 8)), ..panels }, 2 * 640 + 16),
             (dense, 3, TileCosts { item_feature: one, ..free }, 3 * 2 * 16),
             (dense, 1, TileCosts { masked_score: one, ..free }, 0),
             ("full 0+9 off off", 1, TileCosts { masked_score: one, ..free }, 2 * 640),

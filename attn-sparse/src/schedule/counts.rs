@@ -1,5 +1,6 @@
 //! How much work a schedule holds, and how much it can come to hold.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use attn_api::Capacity;
@@ -95,19 +96,38 @@ impl Schedule {
     /// The keys in the listed tiles, each counted once for its sequence and its key and value head.
     #[doc(hidden)]
     pub fn keys_read(&self, problem: &Problem) -> u64 {
-        let spans = self.items.iter().flat_map(|item| {
-            let head = (item.row_tile.sequence, item.row_tile.head() / problem.group_size());
-            self.keys(problem, item).map(move |keys| (head, keys.start, keys.end))
-        });
-        let mut spans: Vec<_> = spans.collect();
-        spans.sort_unstable();
-        let mut count = 0;
-        for own in spans.chunk_by(|a, b| a.0 == b.0) {
-            let mut reached = 0;
-            for &(_, start, end) in own {
-                count += end.saturating_sub(start.max(reached)) as u64;
-                reached = reached.max(end);
-            }
+        let groups = self.items_by(problem.group_size());
+        groups.values().map(|items| self.keys_of_any(problem, items)).sum()
+    }
+
+    /// Of a decode step with an item for each active head, whose kernel takes every `folded` heads
+    /// in panels of `rows` active ones: the keys that the panels compute, and their scores.
+    pub(crate) fn panel_work(&self, problem: &Problem, folded: usize, rows: usize) -> [u64; 2] {
+        let tiles = self.items_by(folded);
+        tiles.values().flat_map(|heads| heads.chunks(rows)).fold([0; 2], |[keys, scores], panel| {
+            let own = self.keys_of_any(problem, panel);
+            [keys + own, scores + own * panel.len() as u64]
+        })
+    }
+
+    /// The items of each sequence and each run of `heads` heads.
+    fn items_by(&self, heads: usize) -> BTreeMap<(usize, usize), Vec<&WorkItem>> {
+        let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for item in &self.items {
+            let group = (item.row_tile.sequence(), item.row_tile.head() / heads);
+            groups.entry(group).or_default().push(item);
+        }
+        groups
+    }
+
+    /// The number of keys that at least one of these items lists.
+    fn keys_of_any(&self, problem: &Problem, items: &[&WorkItem]) -> u64 {
+        let mut spans = Vec::from_iter(items.iter().flat_map(|item| self.keys(problem, item)));
+        spans.sort_unstable_by_key(|keys| keys.start);
+        let (mut count, mut reached) = (0, 0);
+        for keys in spans {
+            count += keys.end.saturating_sub(keys.start.max(reached)) as u64;
+            reached = reached.max(keys.end);
         }
         count
     }
