@@ -91,8 +91,14 @@ pub fn a_cache_keeps_the_page_that_matters(device: &Device) -> Result<()> {
         Unread,
         OneQuery,
     }
-    let prompts = [Prompt::Exact, Prompt::Unread, Prompt::OneQuery];
-    for (prompt, needle) in prompts.iter().flat_map(|prompt| [(prompt, 5), (prompt, 13)]) {
+    for (needle, prompt) in [
+        (5, Prompt::Exact),
+        (13, Prompt::Exact),
+        (9, Prompt::Unread),
+        (17, Prompt::Unread),
+        (5, Prompt::OneQuery),
+        (13, Prompt::OneQuery),
+    ] {
         let k = (0..22 * 8).map(|n| if n / 8 == needle { 0.5_f32 } else { 0.0 });
         let k = Tensor::from_iter(k, device)?.reshape((1, 1, 22, 8))?;
         let sequence = cache.add();
