@@ -135,7 +135,7 @@ impl Backward for Attention<'_> {
     }
 
     fn gradients_into(&self, gradients: Gradients<'_>) -> Result<()> {
-        host::with_plans(|plans| plans.run_backward(&host::BACKEND, self, gradients, &Hints::new()))
+        host::with_plans(|plans| plans.run_backward(&host::BACKEND, self, gradients))
     }
 }
 

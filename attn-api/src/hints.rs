@@ -267,7 +267,8 @@ impl Choice {
         self.costs
     }
 
-    /// Records the most parts that any row's keys are cut into.
+    /// Records the most parts that a row's keys may be cut into. A kernel that follows
+    /// [`Hints::splits`] gives that number, even where rows are too short to have so many parts.
     pub fn with_splits(mut self, splits: usize) -> Self {
         self.splits = splits;
         self
@@ -337,7 +338,7 @@ impl Choice {
         self.tile
     }
 
-    /// The most parts that any row's keys are cut into.
+    /// The most parts that a row's keys may be cut into. Under a hint it is the hinted number.
     pub fn splits(&self) -> usize {
         self.splits
     }

@@ -72,19 +72,26 @@ pub trait SparseMask: Send + Sync + 'static {
     }
 }
 
-impl<M: SparseMask + ?Sized> SparseMask for Arc<M> {
-    fn keep<'t>(&self, at: Coords<'t>) -> Bool<'t> {
-        (**self).keep(at)
-    }
+macro_rules! mask_behind {
+    ($pointer:ident) => {
+        impl<M: SparseMask + ?Sized> SparseMask for $pointer<M> {
+            fn keep<'t>(&self, at: Coords<'t>) -> Bool<'t> {
+                (**self).keep(at)
+            }
 
-    fn classify(&self, region: &Region) -> Option<Coverage> {
-        (**self).classify(region)
-    }
+            fn classify(&self, region: &Region) -> Option<Coverage> {
+                (**self).classify(region)
+            }
 
-    fn check(&self, problem: &Problem) -> Result<()> {
-        (**self).check(problem)
-    }
+            fn check(&self, problem: &Problem) -> Result<()> {
+                (**self).check(problem)
+            }
+        }
+    };
 }
+
+mask_behind!(Arc);
+mask_behind!(Box);
 
 /// The result of [`SparseMask::and`], [`or`](SparseMask::or) or [`not`](SparseMask::not).
 #[derive(Clone, Debug)]

@@ -40,9 +40,17 @@ impl Attention<View<'_>> {
         run_once(backend, Call::backward(self, gradients)?)
     }
 
-    /// [`plan_with`](Self::plan_with) for the backward pass, giving a plan for
-    /// [`Plan::run_backward`].
+    /// [`plan`](Self::plan) for the backward pass, giving a plan for [`Plan::run_backward`].
     pub fn plan_backward(
+        &self,
+        backend: &Arc<dyn AttentionBackend>,
+        gradients: Gradients<'_>,
+    ) -> Result<Plan> {
+        self.plan_backward_with(backend, gradients, &Hints::new())
+    }
+
+    /// [`plan_backward`](Self::plan_backward), following `hints`.
+    pub fn plan_backward_with(
         &self,
         backend: &Arc<dyn AttentionBackend>,
         gradients: Gradients<'_>,

@@ -52,8 +52,18 @@ impl PlanCache {
         self.launch(backend, Call::new(attention, tensors)?, hints)
     }
 
-    /// [`Attention::backward`] following `hints`, with a cached plan where one fits.
+    /// [`Attention::backward`], with a cached plan where one fits.
     pub fn run_backward(
+        &mut self,
+        backend: &Arc<dyn AttentionBackend>,
+        attention: &Attention<View<'_>>,
+        gradients: Gradients<'_>,
+    ) -> Result<()> {
+        self.run_backward_with(backend, attention, gradients, &Hints::new())
+    }
+
+    /// [`run_backward`](Self::run_backward), following `hints`.
+    pub fn run_backward_with(
         &mut self,
         backend: &Arc<dyn AttentionBackend>,
         attention: &Attention<View<'_>>,

@@ -74,7 +74,7 @@ pub fn all() -> Vec<&'static Registration> {
     all
 }
 
-/// Opens the backend with this name.
+/// Opens the backend with this name, or of several the one with the highest priority.
 pub fn named(name: &str) -> Result<Arc<dyn AttentionBackend>> {
     let all = all();
     let known = || all.iter().map(|entry| entry.name).collect();

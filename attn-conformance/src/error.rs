@@ -9,7 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// attn-api or the backend refused the problem, or failed on it.
     #[error(transparent)]
-    Backend(#[from] attn_api::Error),
+    Api(#[from] attn_api::Error),
     /// A file or folder could not be read or written.
     #[error("{}: {cause}", path.display())]
     #[non_exhaustive]

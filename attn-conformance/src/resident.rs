@@ -178,7 +178,7 @@ impl Resident {
     pub fn plan_backward(&mut self, hints: &Hints) -> attn_api::Result<Plan> {
         let backend = self.backend.clone();
         let (attention, gradients) = self.backward_call()?;
-        attention.plan_backward(&backend, gradients, hints)
+        attention.plan_backward_with(&backend, gradients, hints)
     }
 
     /// Runs or enqueues the backward pass alone, from what the last [`run`](Self::run) left.

@@ -130,7 +130,7 @@ impl AttentionBackend for CpuBackend {
         crate::select::select_blocks(call)
     }
 
-    #[cfg(feature = "fusion")]
+    #[cfg(feature = "_fusion")]
     fn fusion(&self) -> Option<&dyn attn_api::backend::fusion::FusionBackend> {
         Some(self)
     }

@@ -24,7 +24,7 @@ mod backend;
 mod block_mask;
 mod costs;
 mod element;
-#[cfg(feature = "fusion")]
+#[cfg(feature = "_fusion")]
 mod fusion;
 mod interpret;
 mod kernel;

@@ -177,7 +177,9 @@ unsafe fn plan(request: &CStr) -> Result<Job> {
     let (backend, hints): (Arc<dyn AttentionBackend>, _) = (Arc::new(backend), request.hints());
     let plan = match operands.views()? {
         (options, Pass::Forward(tensors)) => options.plan_with(&backend, *tensors, &hints)?,
-        (options, Pass::Backward(tensors)) => options.plan_backward(&backend, *tensors, &hints)?,
+        (options, Pass::Backward(tensors)) => {
+            options.plan_backward_with(&backend, *tensors, &hints)?
+        }
     };
     Ok(Job { operands, plan })
 }

@@ -1,6 +1,6 @@
 // The operations of the expression language. Each is total, and agrees with the scalar evaluator.
 
-struct At { int batch, head, kvhead, q, row, kv, qlen, kvlen; };
+struct At { int batch, head, kv_head, q, row, kv, q_len, kv_len; };
 
 // One of the expression's programs at one score. The compiler merges the row's and key's terms.
 #define EVALUATE(name, score, at) \
@@ -46,7 +46,7 @@ COMMON(i32, int)
 COMMON(bool, bool)
 
 UNARY(not_bool, bool, bool, !a)
-UNARY(toi32_bool, int, bool, a)
+UNARY(to_i32_bool, int, bool, a)
 BINARY(and_bool, bool, bool, a & b)
 BINARY(or_bool, bool, bool, a | b)
 BINARY(xor_bool, bool, bool, a != b)
@@ -55,7 +55,7 @@ BINARY(xor_bool, bool, bool, a != b)
 UNARY(neg_i32, int, int, 0u - u32(a))
 UNARY(abs_i32, int, int, a < 0 ? 0u - u32(a) : a)
 UNARY(not_i32, int, int, ~a)
-UNARY(tof32_i32, float, int, __int2float_rn(a))
+UNARY(to_f32_i32, float, int, __int2float_rn(a))
 BINARY(add_i32, int, int, u32(a) + u32(b))
 BINARY(sub_i32, int, int, u32(a) - u32(b))
 BINARY(mul_i32, int, int, u32(a) * u32(b))
@@ -83,7 +83,7 @@ UNARY(exp_f32, float, float, expf(a))
 UNARY(ln_f32, float, float, logf(a))
 UNARY(erf_f32, float, float, erff(a))
 UNARY(floor_f32, float, float, floorf(a))
-UNARY(toi32_f32, int, float, __float2int_rz(a))
+UNARY(to_i32_f32, int, float, __float2int_rz(a))
 BINARY(add_f32, float, float, __fadd_rn(a, b))
 BINARY(sub_f32, float, float, __fsub_rn(a, b))
 BINARY(mul_f32, float, float, __fmul_rn(a, b))

@@ -29,7 +29,9 @@ def table(group: Rates) -> str:
     for workload, rates in group.items():
         rows.append([workload, *(figure(rates[name]) if name in rates else "" for name in names)])
     if ratios:
-        column = ["Over the best peer", "--:", *(f"{ratio:.2f}" for ratio in ratios.values())]
+        has_peer = not all(name.startswith("attn-kit") for name in names)
+        title = "Over the best peer" if has_peer else "Ratio"
+        column = [title, "--:", *(f"{ratio:.2f}" for ratio in ratios.values())]
         rows = [[*row, cell] for row, cell in zip(rows, column, strict=True)]
         mean = statistics.geometric_mean(ratios.values())
         rows.append(["**Geometric mean**", *[""] * len(names), f"**{mean:.2f}**"])

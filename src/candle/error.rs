@@ -26,9 +26,41 @@ pub(super) fn refusal(error: Error) -> candle_core::Error {
     candle_core::Error::WrappedContext { wrapped, context: "in attn-kit".into() }
 }
 
-/// The typed error inside one that [`Forward`](super::Forward) returned, or `None` if the error is
-/// candle's own.
+/// The typed error inside one that this module returned, under any context that was added since.
+///
+/// It is `None` for candle's own errors, and after `candle_core::Error::wrap`, which keeps only words.
+/// candle's `Context` keeps the type of an [`Error`] from elsewhere in attn-kit.
 pub fn cause(error: &candle_core::Error) -> Option<&Error> {
-    let candle_core::Error::WrappedContext { wrapped, .. } = error else { return None };
-    wrapped.downcast_ref().map(|Refusal(error)| error)
+    use candle_core::Error::{Context, WithBacktrace, WithPath, WrappedContext};
+    match error {
+        Context { inner, .. } | WithPath { inner, .. } | WithBacktrace { inner, .. } => {
+            cause(inner)
+        }
+        WrappedContext { wrapped, .. } => match wrapped.downcast_ref() {
+            Some(Refusal(error)) => Some(error),
+            None => wrapped.downcast_ref().or_else(|| cause(wrapped.downcast_ref()?)),
+        },
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::Context;
+
+    use super::*;
+
+    #[test]
+    fn the_cause_is_found_under_any_context() {
+        let typed = Error::OutOfMemory { bytes: 7, is_on_device: false };
+        let under_contexts = |error: candle_core::Error| {
+            Err::<(), _>(error.context("layer 3").with_path("model")).context("step 9").unwrap_err()
+        };
+        let from_elsewhere = Err::<(), _>(typed.clone()).context("a table").unwrap_err();
+        for error in [refusal(typed.clone()), from_elsewhere] {
+            assert_eq!(cause(&error), Some(&typed));
+            assert_eq!(cause(&under_contexts(error)), Some(&typed));
+        }
+        assert_eq!(cause(&under_contexts(candle_core::Error::msg("candle's own"))), None);
+    }
 }

@@ -196,7 +196,7 @@ impl Pass<'_> {
             layouts,
             |run| {
                 let gradients = self.call(run.inputs, run.outputs);
-                run.plans.run_backward(run.backend, run.attention, gradients, &hints)
+                run.plans.run_backward_with(run.backend, run.attention, gradients, &hints)
             },
         )
     }

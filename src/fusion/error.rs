@@ -39,7 +39,7 @@ pub enum Error {
     },
     /// The backend refused or failed, or a limit was passed.
     #[error(transparent)]
-    Backend(#[from] attn_api::Error),
+    Api(#[from] attn_api::Error),
 }
 
 impl Error {

@@ -1,12 +1,14 @@
 //! The JSON form of a profile.
 
-use std::fs;
 use std::io::{self, Read, Write};
+use std::marker::PhantomData;
 use std::path::Path;
+use std::{fmt, fs};
 
 use attn_sparse::heads::HeadTable;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{DeserializeOwned, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::predictor::Class;
 use super::{Entry, Error, Predictor, Profile, Result};
@@ -30,9 +32,9 @@ struct Stored {
     version: u64,
     layers: usize,
     heads: usize,
-    tables: Vec<StoredTable>,
+    tables: Vec<Object<StoredTable>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    predictor: Option<Vec<Class>>,
+    predictor: Option<Vec<Object<Class>>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,6 +46,30 @@ struct StoredTable {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     last_step: Option<usize>,
     rows: Vec<String>,
+}
+
+/// Read only from an object. serde would also take an array of the fields in their order.
+#[derive(Serialize)]
+struct Object<T>(T);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Fields<T>(PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Fields<T> {
+            type Value = T;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("an object")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<T, A::Error> {
+                T::deserialize(MapAccessDeserializer::new(map))
+            }
+        }
+
+        deserializer.deserialize_map(Fields(PhantomData)).map(Self)
+    }
 }
 
 impl Profile {
@@ -97,8 +123,11 @@ impl Profile {
             version: VERSION,
             layers: self.shape[0],
             heads: self.shape[1],
-            tables: self.entries.iter().map(table).collect(),
-            predictor: self.predictor.as_ref().map(Predictor::classes),
+            tables: self.entries.iter().map(table).map(Object).collect(),
+            predictor: self
+                .predictor
+                .as_ref()
+                .map(|predictor| predictor.classes().into_iter().map(Object).collect()),
         };
         let path = path.as_ref();
         replace(path, &stored).map_err(|cause| Error::Io {
@@ -126,10 +155,18 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
 impl Stored {
     fn into_profile(mut self) -> Result<Profile, String> {
         // In order, each is added at the end.
-        self.tables.sort_by(|a, b| (&a.label, a.first_step).cmp(&(&b.label, b.first_step)));
+        self.tables.sort_by(|Object(a), Object(b)| {
+            (&a.label, a.first_step).cmp(&(&b.label, b.first_step))
+        });
         let mut profile =
             Profile::new(self.layers, self.heads).map_err(|error| error.to_string())?;
-        for StoredTable { label, first_step, last_step, rows } in self.tables {
+        for Object(StoredTable { label, first_step, last_step, rows }) in self.tables {
+            // A table's text skips blank lines, which would shift the later layers.
+            if let Some(layer) = rows.iter().position(|row| row.trim().lines().count() != 1) {
+                return Err(format!(
+                    "in the table `{label}`, row {layer} is not one line of modes"
+                ));
+            }
             let add = |profile: Profile| {
                 let table: HeadTable = rows.join("\n").parse()?;
                 profile.with(&label, first_step..=last_step.unwrap_or(usize::MAX), table)
@@ -137,7 +174,7 @@ impl Stored {
             profile = add(profile).map_err(|error| format!("in the table `{label}`, {error}"))?;
         }
         let Some(classes) = self.predictor else { return Ok(profile) };
-        let predictor = Predictor::from_classes(classes);
+        let predictor = Predictor::from_classes(classes.into_iter().map(|class| class.0).collect());
         predictor
             .and_then(|predictor| profile.with_predictor(predictor))
             .map_err(|error| error.to_string())

@@ -74,7 +74,7 @@ pub enum Error {
     },
     /// A label, step, table or embedding does not fit.
     #[error(transparent)]
-    Invalid(#[from] attn_api::Error),
+    Api(#[from] attn_api::Error),
 }
 
 fn invalid<T>(option: &'static str, reason: impl Into<String>) -> Result<T> {

@@ -93,6 +93,11 @@ fn a_bad_file_is_refused_with_its_cause() {
         ("\"layers\": 2", "\"layers\": 3", "`café` is given 2 layers of 3 heads"),
         ("\"café\",\n      \"bias\"", "\"tea\",\n      \"bias\"", "`tea` has no table"),
         ("\"café\",\n      \"bias\"", "\"portrait\",\n      \"bias\"", "lists `portrait` twice"),
+        ("\"off full full\"", "\"\", \"off full full\"", "is not one line of modes"),
+        ("off full full", "off full full\\noff full full", "is not one line of modes"),
+        ("4+256", "4++256", "invalid head mode: `4++256`"),
+        ("\"tables\": [", "\"tables\": [[\"a\", 0, null, []],", "expected an object"),
+        ("\"predictor\": [", "\"predictor\": [[\"a\", 0, []],", "expected an object"),
         ("-1.0,", "", "it has 1 values, but needs 2"),
         ("\"heads\": 3,", "\"heads\": 3", "line 6"),
         (

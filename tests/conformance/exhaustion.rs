@@ -58,7 +58,7 @@ fn plans(backend: &Backend) -> Outcome {
     squeeze("backward", || {
         let (x, lse) = (nowhere(F32, &[MANY, 1, 2, 16])?, nowhere(F32, &[MANY, 1, 2])?);
         let gradients = Gradients::new([x; 3], x, lse, x, [output(x)?, output(x)?, output(x)?]);
-        listed.plan_backward(backend, gradients, &free)
+        listed.plan_backward_with(backend, gradients, &free)
     });
     let ids = Vec::from_iter(0..TOKENS as u32);
     squeeze("pages", || {

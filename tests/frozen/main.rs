@@ -12,6 +12,7 @@ mod frozen {
     mod files;
     mod mask;
     mod program;
+    mod seeds;
     mod tiled_backend;
 }
 

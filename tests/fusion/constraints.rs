@@ -57,7 +57,7 @@ fn limits_split_kernels_and_buffers_are_used_again() -> Result<()> {
     let mut compiled = checked(&engine, &graph, &[y], &[&[3]]);
     let larger = random_inputs(&compiled, &[4], 0, false);
     let refusal = call(&engine, &mut compiled, &larger).unwrap_err();
-    assert!(matches!(refusal, Error::Backend(attn_kit::Error::LimitExceeded { value: 512, .. })));
+    assert!(matches!(refusal, Error::Api(attn_kit::Error::LimitExceeded { value: 512, .. })));
 
     let sum = (0..40).try_fold(y, |sum, _| sum + graph.input("term", DType::F32, y.dims())?)?;
     assert!(
@@ -183,7 +183,7 @@ fn a_copied_input_counts_towards_the_memory_limit() -> Result<()> {
         assert_eq!(got, (1..8).map(|at| values[at % 3 * rows + at / 3]).collect::<Vec<_>>());
     }
     let refusal = compiled.call(&[transposed(6)?]).unwrap_err();
-    assert!(matches!(refusal, Error::Backend(attn_kit::Error::LimitExceeded { value: 72, .. })));
+    assert!(matches!(refusal, Error::Api(attn_kit::Error::LimitExceeded { value: 72, .. })));
     compiled.call(&[View::from_slice(&values, &[6, 3])?])?;
     Ok(())
 }

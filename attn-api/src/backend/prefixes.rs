@@ -185,7 +185,7 @@ fn over_prefixes(whole: Problem, groups: &[Group], shared: &[usize]) -> Result<P
     };
     if tokens.iter().any(misses_keys) {
         let kept = problem.mask.as_ref().map(Program::result);
-        let mask = problem.mask.get_or_insert_default();
+        let mask = problem.mask.get_or_insert_with(Program::empty);
         let start = by_token(mask, &|one, row| seen(one, row).start as i64);
         let end = by_token(mask, &|one, row| seen(one, row).end as i64);
         let key = mask.coord(Coord::Kv);

@@ -20,7 +20,7 @@ pub struct Recorder<'t> {
 impl Trace {
     /// Records `body`, and keeps what its result depends on.
     pub(crate) fn record(body: impl for<'t> FnOnce(Coords<'t>) -> NodeId) -> Program {
-        let trace = Self(RefCell::new(Program::default()));
+        let trace = Self(RefCell::new(Program::empty()));
         let result = body(Coords(Recorder { trace: &trace, invariant: PhantomData }));
         trace.0.into_inner().pruned(result)
     }

@@ -13,4 +13,5 @@ mod program;
 pub use evaluate::Point;
 pub use node::{BinaryOp, Coord, Node, NodeId, Op, Scalar, Type, UnaryOp};
 pub use print::Dialect;
+pub(crate) use print::snake_case;
 pub use program::{Program, TableData, Varies};

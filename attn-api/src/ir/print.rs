@@ -1,11 +1,19 @@
+use std::fmt::Debug;
+
 use super::{Op, Program, Scalar, Type, Varies};
 
 /// The syntax of a kernel language, for [`Program::print`].
 ///
-/// Operations are printed as calls that the backend's own source defines: `op_add_i32(a, b)`,
-/// `op_tanh_f32(a)` and so on, named after the operation and the type of its inputs, and
-/// `op_select_f32(condition, then, otherwise)`. Coordinates are fields of an argument `at`, of type
-/// `At`: `batch`, `head`, `kvhead`, `q`, `row`, `kv`, `qlen` and `kvlen`.
+/// Coordinates are `i32` fields of an argument `at`, of type `At`: `batch`, `head`, `kv_head`, `q`,
+/// `row`, `kv`, `q_len` and `kv_len`. Operations are calls that the backend's own source defines,
+/// named after the operation and the type of its inputs: `op_add_i32(a, b)`, `op_to_i32_f32(a)`,
+/// `op_select_f32(condition, then, otherwise)`. These are all of them:
+///
+/// | Type | Operations |
+/// |---|---|
+/// | `f32` | `neg abs exp ln tanh erf sqrt floor to_i32 add sub mul div min max lt le eq ne select` |
+/// | `i32` | `neg abs not to_f32 add sub mul div rem min max and or xor shl shr lt le eq ne select` |
+/// | `bool` | `not to_i32 and or xor select` |
 pub trait Dialect {
     /// The name of a type.
     fn type_name(&self, ty: Type) -> &'static str;
@@ -114,13 +122,13 @@ impl<D: Dialect> Printer<'_, D> {
         let call = |name: String, ty: Type| format!("op_{name}_{ty:?}({inputs})").to_lowercase();
         match op {
             Op::Score => "score".into(),
-            Op::Coord(coord) => format!("at.{coord:?}").to_lowercase(),
+            Op::Coord(coord) => format!("at.{}", snake_case(coord)),
             Op::Constant(value) => self.dialect.constant(value),
             Op::Parameter(parameter) => self.dialect.parameter(parameter, ty),
             Op::Table { table, .. } => self.dialect.table(table, &inputs, ty),
             Op::Load { tensor, .. } => self.dialect.load(tensor, &inputs, ty),
-            Op::Unary(op, a) => call(format!("{op:?}"), nodes[a.index()].ty),
-            Op::Binary(op, a, _) => call(format!("{op:?}"), nodes[a.index()].ty),
+            Op::Unary(op, a) => call(snake_case(op), nodes[a.index()].ty),
+            Op::Binary(op, a, _) => call(snake_case(op), nodes[a.index()].ty),
             Op::Select { .. } => call("select".into(), ty),
         }
     }
@@ -128,6 +136,18 @@ impl<D: Dialect> Printer<'_, D> {
     fn ty(&self, node: usize) -> &'static str {
         self.dialect.type_name(self.program.nodes[node].ty)
     }
+}
+
+/// A variant's name as source has it: `KvHead` is `kv_head`.
+pub(crate) fn snake_case(variant: impl Debug) -> String {
+    let mut name = String::new();
+    for letter in format!("{variant:?}").chars() {
+        if letter.is_ascii_uppercase() && !name.is_empty() {
+            name.push('_');
+        }
+        name.push(letter.to_ascii_lowercase());
+    }
+    name
 }
 
 fn variable(node: usize) -> String {

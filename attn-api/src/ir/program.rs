@@ -89,7 +89,7 @@ impl Varies {
 }
 
 /// A traced mask or score change. Its [`nodes`](Self::nodes) alone decide the kernel.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Program {
     pub(crate) nodes: Vec<Node>,
     pub(crate) parameters: Vec<Scalar>,
@@ -106,6 +106,20 @@ pub struct Program {
 }
 
 impl Program {
+    /// The start of a trace. It has no result yet, so it never leaves this crate.
+    pub(crate) fn empty() -> Self {
+        Self {
+            nodes: Vec::new(),
+            parameters: Vec::new(),
+            tables: Vec::new(),
+            slots: Vec::new(),
+            shortcuts: Vec::new(),
+            head_counts: Vec::new(),
+            dropped: 0,
+            masks: 0,
+        }
+    }
+
     /// The steps, in order. There is at least one, and the last is the result.
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
@@ -182,7 +196,7 @@ impl Program {
             return self;
         }
         let live = self.live(result);
-        let mut kept = Self { head_counts: self.head_counts, masks: self.masks, ..Self::default() };
+        let mut kept = Self { head_counts: self.head_counts, masks: self.masks, ..Self::empty() };
         let mut ids = vec![NodeId(0); self.nodes.len()];
         let (mut parameters, mut tables, mut slots) = (Vec::new(), Vec::new(), Vec::new());
         for (index, node) in self.nodes.iter().enumerate().filter(|&(index, _)| live[index]) {

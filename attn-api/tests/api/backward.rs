@@ -94,7 +94,7 @@ fn a_backend_refuses_what_it_does_not_list() {
     assert_refused(plain.backward(&spy, gradients()), "does not support the backward pass");
     assert_refused(plain.clone().dropout(0.1, 0).plan(&spy, placeholders([1; 5])), "dropout");
     let hints = Hints::new().with_determinism();
-    assert_refused(plain.plan_backward(&trainer, gradients(), &hints), "ask for determinism");
+    assert_refused(plain.plan_backward_with(&trainer, gradients(), &hints), "ask for determinism");
     assert!(
         plain.plan_with(&spy, placeholders([1; 5]), &hints).unwrap().choice().is_deterministic()
     );
@@ -107,14 +107,14 @@ fn a_plan_serves_one_pass_with_any_seed_and_rate() {
     for (rate, seed, factor) in [(0.5, 1, 2.0), (0.75, 2, 4.0)] {
         let attention = Options::new().dropout(rate, seed);
         assert_eq!(
-            first_of_dq(|g| cache.run_backward(&backend, &attention, g, &hints)),
+            first_of_dq(|g| cache.run_backward_with(&backend, &attention, g, &hints)),
             Ok(factor)
         );
     }
     assert_eq!(spy.plans(), 1);
 
     let plain = Options::new();
-    let mut plan = plain.plan_backward(&backend, gradients(), &hints).unwrap();
+    let mut plan = plain.plan_backward_with(&backend, gradients(), &hints).unwrap();
     assert_refused(plan.run(&plain, placeholders([2, 1, 1, 3, 5])), "its direction");
     assert_refused(plan.run_backward(&plain.clone().dropout(0.1, 0), gradients()), "dropout");
     let with_d_lse = gradients().d_lse(absent(DType::F32, &Q[..3]));

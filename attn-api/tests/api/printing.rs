@@ -118,19 +118,19 @@ fn every_operation_and_coordinate_has_its_pinned_name() {
     let operations = [
         (
             "f32",
-            "neg abs exp ln tanh erf sqrt floor toi32 add sub mul div min max lt le eq ne select",
+            "neg abs exp ln tanh erf sqrt floor to_i32 add sub mul div min max lt le eq ne select",
         ),
         (
             "i32",
-            "neg abs not tof32 add sub mul div rem min max and or xor shl shr lt le eq ne select",
+            "neg abs not to_f32 add sub mul div rem min max and or xor shl shr lt le eq ne select",
         ),
-        ("bool", "not toi32 and or xor select"),
+        ("bool", "not to_i32 and or xor select"),
     ];
     let operations = operations
         .into_iter()
         .flat_map(|(ty, names)| names.split(' ').map(move |name| format!("op_{name}_{ty}")));
     let fields =
-        "batch head kvhead q row kv qlen kvlen".split(' ').map(|name| format!("at.{name}"));
+        "batch head kv_head q row kv q_len kv_len".split(' ').map(|name| format!("at.{name}"));
     let expected: BTreeSet<String> = operations.chain(fields).collect();
     assert_eq!(found, expected.iter().map(String::as_str).collect());
 }

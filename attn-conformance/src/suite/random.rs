@@ -35,7 +35,7 @@ impl RandomRun<'_> {
         match (result, choice) {
             (Ok(accuracy), Some(choice)) => report.pass(&name, choice, accuracy.tolerance_used()),
             (Ok(_), None) => unreachable!("every run has a plan"),
-            (Err(Error::Backend(UnusableHint { .. })), _) if self.is_forced => {}
+            (Err(Error::Api(UnusableHint { .. })), _) if self.is_forced => {}
             (Err(error), _) => {
                 let paths =
                     plans.iter().map(|(hints, plan)| describe_path(hints, Some(plan.choice())));

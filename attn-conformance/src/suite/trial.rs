@@ -162,7 +162,7 @@ impl Trial<'_> {
             || hints.shared_memory().is_some_and(|bytes| bytes < USUAL_SHARED_MEMORY);
         // Such a check plans more than once, and a forced family may take only some of its batches.
         if matches!(self.check.procedure, Procedure::Updated(_) | Procedure::Alone(_))
-            && matches!(result, Err(Error::Backend(UnusableHint { .. })))
+            && matches!(result, Err(Error::Api(UnusableHint { .. })))
         {
             choice.take_if(|_| may_refuse);
         }
@@ -170,13 +170,13 @@ impl Trial<'_> {
             (Ok(accuracy), Some(choice)) => {
                 self.report.pass(self.name, choice, accuracy.tolerance_used());
             }
-            (Err(Error::Backend(UnusableHint { .. })), None) if may_refuse => {
+            (Err(Error::Api(UnusableHint { .. })), None) if may_refuse => {
                 hints.family().or(own).inspect(|family| self.report.leave_out(family));
             }
-            (Err(Error::Backend(UnusableHint { .. })), None) if hints.is_deterministic() => {
+            (Err(Error::Api(UnusableHint { .. })), None) if hints.is_deterministic() => {
                 self.report.decline(self.name, "determinism".into());
             }
-            (Err(Error::Backend(UnusableHint { .. })), None) if hints.is_batch_invariant() => {
+            (Err(Error::Api(UnusableHint { .. })), None) if hints.is_batch_invariant() => {
                 self.report.decline(self.name, "batch invariance".into());
             }
             (Err(error), _) => self.fail(subject.case, hints, choice.as_ref(), &error),
@@ -278,7 +278,7 @@ pub(super) fn describe_path(hints: &Hints, choice: Option<&Choice>) -> String {
 
 pub(super) fn describe(error: &Error) -> String {
     match error {
-        Error::Backend(Unsupported { .. }) => format!("it declined what it lists: {error}"),
+        Error::Api(Unsupported { .. }) => format!("it declined what it lists: {error}"),
         _ => error.to_string(),
     }
 }

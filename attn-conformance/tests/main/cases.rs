@@ -64,8 +64,8 @@ fn bad_cases_are_errors() {
     let outputs = good.run(&emulated::correct()).unwrap();
     let no_groups = Case::random([1, 3, 2, 3, 3, 4], DType::F32, 0).unwrap();
     for bad in [good.clone().kv_lens(&[4]), good.clone().alibi(&[]), no_groups] {
-        assert!(matches!(bad.run(&emulated::correct()), Err(Error::Backend(_))));
-        assert!(matches!(bad.judge(&outputs), Err(Error::Backend(_))));
+        assert!(matches!(bad.run(&emulated::correct()), Err(Error::Api(_))));
+        assert!(matches!(bad.judge(&outputs), Err(Error::Api(_))));
     }
     let longer = Case::random([1, 2, 2, 4, 3, 4], DType::F32, 0).unwrap();
     assert!(matches!(longer.judge(&outputs), Err(Error::Mismatch { .. })));
@@ -119,5 +119,5 @@ fn seeded_block_masks_pass_their_check() {
         check_mask(big_bird(200, 8, 1, 1, 3, seed), [1, 1, 200, 200]).unwrap();
     }
     check_mask(Causal, [0, 1, 0, 5]).unwrap();
-    assert!(matches!(check_mask(Causal, [1, 1, 1 << 20, 1 << 20]), Err(Error::Backend(_))));
+    assert!(matches!(check_mask(Causal, [1, 1, 1 << 20, 1 << 20]), Err(Error::Api(_))));
 }

@@ -33,7 +33,7 @@ impl Avx2 {
 }
 
 /// A shuffle's pattern. If the compiler saw it, it would choose other and slower shuffles.
-#[cfg(feature = "fusion")]
+#[cfg(feature = "_fusion")]
 #[inline]
 #[target_feature(enable = "avx")]
 fn hidden(words: [u32; 8]) -> __m256i {
@@ -72,7 +72,7 @@ impl Simd for Avx2 {
         unsafe { opaque(a) }
     }
 
-    #[cfg(feature = "fusion")]
+    #[cfg(feature = "_fusion")]
     intrinsics! {
         fn or_nan(value: __m256, a: __m256, b: __m256) -> __m256 {
             _mm256_or_ps(value, _mm256_cmp_ps::<_CMP_UNORD_Q>(a, b))

@@ -88,7 +88,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     }
 
     /// `value`, but NaN in the lanes where `a` or `b` is.
-    #[cfg(feature = "fusion")]
+    #[cfg(feature = "_fusion")]
     #[inline(always)]
     fn or_nan(self, value: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector {
         let has_nan = |lane: usize| lanes(&a)[lane].is_nan() | lanes(&b)[lane].is_nan();
@@ -96,7 +96,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     }
 
     /// Whether [`or_nan`](Self::or_nan) has changed any lane of a vector of zeros.
-    #[cfg(feature = "fusion")]
+    #[cfg(feature = "_fusion")]
     #[inline(always)]
     fn is_marked(self, marks: Self::Vector) -> bool {
         lanes(&marks).iter().fold(0, |all, lane| all | lane.to_bits()) != 0
@@ -139,7 +139,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     }
 
     /// [`widen_bf16`](Self::widen_bf16), for a caller with a register to spare.
-    #[cfg(feature = "fusion")]
+    #[cfg(feature = "_fusion")]
     #[inline(always)]
     fn widen_bf16_by_shuffle(self, values: &[bf16]) -> Self::Vector {
         self.widen_bf16(values)
@@ -147,7 +147,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     /// Rounds into one vector of halves: all of `a` and then `b`, or each in turn. A NaN's low
     /// half must be 0.
-    #[cfg(feature = "fusion")]
+    #[cfg(feature = "_fusion")]
     #[inline(always)]
     fn pack_bf16(self, a: Self::Vector, b: Self::Vector, alternates: bool) -> Self::Vector {
         let mut halves = [[bf16::ZERO; MAX_LANES]; 2];
@@ -160,7 +160,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     }
 
     /// As [`pack_bf16`](Self::pack_bf16), with any NaN.
-    #[cfg(feature = "fusion")]
+    #[cfg(feature = "_fusion")]
     #[inline(always)]
     fn pack_f16(self, a: Self::Vector, b: Self::Vector, alternates: bool) -> Self::Vector {
         let mut halves = [[f16::ZERO; MAX_LANES]; 2];
@@ -219,7 +219,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 }
 
 /// The first `LANES` halves of each array as one vector: one array after the other, or each in turn.
-#[cfg(feature = "fusion")]
+#[cfg(feature = "_fusion")]
 #[inline(always)]
 fn pack<S: Simd, T: Pod>([a, b]: [[T; MAX_LANES]; 2], alternates: bool) -> S::Vector {
     let mut vector = S::Vector::zeroed();
@@ -234,7 +234,7 @@ fn pack<S: Simd, T: Pod>([a, b]: [[T; MAX_LANES]; 2], alternates: bool) -> S::Ve
 
 /// Makes the caller align its frame for vectors. Left alone, the compiler spills them to any multiple
 /// of 16 bytes, and a spill that lies across two pages can double the time of a loop.
-#[cfg(feature = "fusion")]
+#[cfg(feature = "_fusion")]
 #[inline(always)]
 pub(crate) fn align_stack<S: Simd>() {
     std::hint::black_box(&mut std::mem::MaybeUninit::<S::Vector>::uninit());

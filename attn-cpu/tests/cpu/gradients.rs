@@ -150,7 +150,7 @@ fn check(seed: u64, pools: &[ThreadPool]) {
 
     for family in families() {
         let hints = hints.clone().with_family(family);
-        let mut plan = attention.plan_backward(&cpu, gradients!(), &hints).unwrap();
+        let mut plan = attention.plan_backward_with(&cpu, gradients!(), &hints).unwrap();
         let runs = pools.iter().map(|pool| {
             for (output, shape) in outputs.iter_mut().zip(shapes) {
                 let mut view = output.view_mut();

@@ -41,7 +41,7 @@ DEVICE At place(const Params& p, const Item& item, int held, int streamed) {
 
 // Whether the sequence, the band and, where it `is_masked`, the mask keep a score.
 DEVICE bool is_kept(const Params& p, const Expression& expression, At at, bool is_masked) {
-    const bool is_inside = (at.row < at.qlen) & (at.kv < at.kvlen)
+    const bool is_inside = (at.row < at.q_len) & (at.kv < at.kv_len)
                          & (at.kv - at.q >= p.lower) & (at.kv - at.q <= p.upper);
     return is_masked ? is_inside & EVALUATE(mask, 0.0f, at) : is_inside;
 }

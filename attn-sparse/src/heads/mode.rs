@@ -103,7 +103,10 @@ impl FromStr for HeadMode {
         match numbers {
             _ if text.eq_ignore_ascii_case("full") => Ok(Self::Full),
             _ if text.eq_ignore_ascii_case("off") => Ok(Self::Off),
-            Some((Ok(first), Ok(window))) => Ok(Self::window(first, window)),
+            // A number's own parser takes a leading `+`.
+            Some((Ok(first), Ok(window))) if !text.contains("++") => {
+                Ok(Self::window(first, window))
+            }
             _ => invalid(
                 "head mode",
                 format!(

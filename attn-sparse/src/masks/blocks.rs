@@ -66,7 +66,8 @@ impl BlockList {
     }
 
     /// Each row keeps the share `density` of its blocks, rounded to the nearest count, and one
-    /// at least unless the share is 0. A seed gives the same blocks on every platform.
+    /// at least unless the share is 0. A seed gives the same blocks on every platform and in every
+    /// release.
     pub fn random(
         lengths: [usize; 2],
         block: [usize; 2],

@@ -76,7 +76,7 @@ impl SparseMask for Chunked {
 pub struct PrefixLm(Numbers);
 
 impl PrefixLm {
-    /// Keeps `j < prefix` and `j <= p`.
+    /// Keeps key `j` where `j < prefix` or `j <= p`.
     pub fn new(prefix: impl Into<Per<usize>>) -> Self {
         Self(Numbers::new(prefix))
     }

@@ -36,7 +36,7 @@ fn op_erf_f32(a: f32) -> f32 {
     return select(select(select(far, -far, a < 0.0), 1.1283792 * a * series, t < 0.45), a, is_nan(a));
 }
 
-fn op_toi32_f32(a: f32) -> i32 {
+fn op_to_i32_f32(a: f32) -> i32 {
     let limit = select(2147483647, -2147483647 - 1, a < 0.0);
     return select(select(i32(a), limit, magnitude(a) >= 0x4f000000u), 0, is_nan(a));
 }
@@ -59,7 +59,7 @@ fn op_eq_f32(a: f32, b: f32) -> bool {
 fn op_neg_i32(a: i32) -> i32 { return bitcast<i32>(0u - bitcast<u32>(a)); }
 fn op_abs_i32(a: i32) -> i32 { return select(a, op_neg_i32(a), a < 0); }
 fn op_not_i32(a: i32) -> i32 { return ~a; }
-fn op_tof32_i32(a: i32) -> f32 { return f32(a); }
+fn op_to_f32_i32(a: i32) -> f32 { return f32(a); }
 fn op_add_i32(a: i32, b: i32) -> i32 { return a + b; }
 fn op_sub_i32(a: i32, b: i32) -> i32 { return a - b; }
 fn op_mul_i32(a: i32, b: i32) -> i32 { return a * b; }
@@ -88,7 +88,7 @@ fn op_ne_i32(a: i32, b: i32) -> bool { return a != b; }
 fn op_select_i32(condition: bool, a: i32, b: i32) -> i32 { return select(b, a, condition); }
 
 fn op_not_bool(a: bool) -> bool { return !a; }
-fn op_toi32_bool(a: bool) -> i32 { return i32(a); }
+fn op_to_i32_bool(a: bool) -> i32 { return i32(a); }
 fn op_and_bool(a: bool, b: bool) -> bool { return a & b; }
 fn op_or_bool(a: bool, b: bool) -> bool { return a | b; }
 fn op_xor_bool(a: bool, b: bool) -> bool { return a != b; }

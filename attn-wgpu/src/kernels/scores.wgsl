@@ -17,12 +17,12 @@ fn scales_of(item: Item, key: u32) -> vec2<f32> {
 struct At {
     batch: i32,
     head: i32,
-    kvhead: i32,
+    kv_head: i32,
     q: i32,
     row: i32,
     kv: i32,
-    qlen: i32,
-    kvlen: i32,
+    q_len: i32,
+    kv_len: i32,
 }
 
 fn coordinates(item: Item, query: Query, key: u32) -> At {

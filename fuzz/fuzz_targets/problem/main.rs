@@ -121,7 +121,7 @@ fn attend(choose: &mut Choices<'_>) -> Result<()> {
             all.d_lse(d_lse.view()?)
         }};
     }
-    options.plan_backward(&cpu, gradients!(), &hints)?.run_backward(&options, gradients!())
+    options.plan_backward_with(&cpu, gradients!(), &hints)?.run_backward(&options, gradients!())
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -33,7 +33,9 @@ impl<'g> Value<'g> {
     /// Removes an axis of size 1.
     pub fn squeeze(self, axis: isize) -> Result<Self> {
         let mut shape = self.dims();
-        shape.remove(self.axis("squeeze", axis, self.rank())?);
+        if shape.remove(self.axis("squeeze", axis, self.rank())?) != Dim::ONE {
+            return Err(self.graph.refuse("squeeze", format!("axis {axis} of {self:?} is not 1")));
+        }
         self.reshaped("squeeze", &shape)
     }
 

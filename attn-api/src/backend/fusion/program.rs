@@ -1,7 +1,7 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::{MAX_STEPS, MAX_WRITES, invalid};
-use crate::ir::{BinaryOp, NodeId, Scalar, Type, UnaryOp};
+use crate::ir::{BinaryOp, NodeId, Scalar, Type, UnaryOp, snake_case};
 use crate::{DType, Result, limits};
 
 /// How a row's floats become one. A NaN in the row is the result.
@@ -185,8 +185,8 @@ impl Program {
     #[doc(hidden)]
     pub fn function(&self, step: Step) -> Option<String> {
         let (name, input) = match step {
-            Step::Unary(op, a) => (format!("{op:?}"), a),
-            Step::Binary(op, a, _) => (format!("{op:?}"), a),
+            Step::Unary(op, a) => (snake_case(op), a),
+            Step::Binary(op, a, _) => (snake_case(op), a),
             Step::Activate(activation, a) => (format!("{activation:?}"), a),
             Step::Select(_, a, _) => ("select".into(), a),
             Step::Round(dtype, _) => return Some(format!("op_round_{dtype}")),
