@@ -1,4 +1,3 @@
-use std::any::Any;
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
@@ -47,7 +46,7 @@ pub trait SparseMask: Send + Sync + 'static {
         Self: Sized,
     {
         CombinedMask::new(
-            depth(&self).max(depth(&other)),
+            self.combined_depth().max(other.combined_depth()),
             Combination::And(Arc::new(self), Arc::new(other)),
         )
     }
@@ -58,7 +57,7 @@ pub trait SparseMask: Send + Sync + 'static {
         Self: Sized,
     {
         CombinedMask::new(
-            depth(&self).max(depth(&other)),
+            self.combined_depth().max(other.combined_depth()),
             Combination::Or(Arc::new(self), Arc::new(other)),
         )
     }
@@ -68,7 +67,13 @@ pub trait SparseMask: Send + Sync + 'static {
     where
         Self: Sized,
     {
-        CombinedMask::new(depth(&self), Combination::Not(Arc::new(self)))
+        CombinedMask::new(self.combined_depth(), Combination::Not(Arc::new(self)))
+    }
+
+    /// How deeply `and`, `or` and `not` are nested in this mask.
+    #[doc(hidden)]
+    fn combined_depth(&self) -> usize {
+        0
     }
 }
 
@@ -86,6 +91,10 @@ macro_rules! mask_behind {
             fn check(&self, problem: &Problem) -> Result<()> {
                 (**self).check(problem)
             }
+
+            fn combined_depth(&self) -> usize {
+                (**self).combined_depth()
+            }
         }
     };
 }
@@ -99,10 +108,6 @@ pub struct CombinedMask {
     /// `None` past the limit, where a chain is refused anyway and would be too deep to drop.
     parts: Option<Combination>,
     depth: usize,
-}
-
-fn depth(mask: &dyn Any) -> usize {
-    mask.downcast_ref::<CombinedMask>().map_or(0, |mask| mask.depth)
 }
 
 impl CombinedMask {
@@ -142,6 +147,10 @@ impl SparseMask for CombinedMask {
             }
             Combination::Not(a) => a.check(problem),
         }
+    }
+
+    fn combined_depth(&self) -> usize {
+        self.depth
     }
 }
 

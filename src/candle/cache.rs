@@ -10,7 +10,7 @@ use super::cache_selectors::Selectors;
 use super::handover::without_gradients;
 use super::layouts::{self, Input, Outputs};
 use super::lender::Lender;
-use super::{Attention, check_device, refusal};
+use super::{Attention, check_device, wrap};
 
 /// A [`KvCache`](crate::KvCache) on a candle device: the CPU, or CUDA in the order of the device's
 /// stream.
@@ -27,8 +27,8 @@ pub struct KvCache {
 impl KvCache {
     /// Allocates every page.
     pub fn new(device: &Device, config: &CacheConfig) -> Result<Self> {
-        let lender = Lender::new(device).map_err(refusal)?;
-        let cache = attn_api::KvCache::new(&lender.backend(), config).map_err(refusal)?;
+        let lender = Lender::new(device).map_err(wrap)?;
+        let cache = attn_api::KvCache::new(&lender.backend(), config).map_err(wrap)?;
         Ok(Self {
             cache,
             selectors: Selectors::default(),
@@ -46,10 +46,10 @@ impl KvCache {
     /// Sets how [`Step::attend_approximately`] chooses keys. The cache then keeps each layer's page
     /// bounds up to date, through exact steps too, until it is given `None`.
     pub fn set_selection(&mut self, selection: impl Into<Option<Selection>>) -> Result<()> {
-        self.lender.enter().map_err(refusal)?;
+        self.lender.enter().map_err(wrap)?;
         let backend = self.lender.backend();
         let selectors = selection.into().map(|one| Selectors::new(&backend, one, &self.cache));
-        self.selectors = selectors.transpose().map_err(refusal)?.unwrap_or_default();
+        self.selectors = selectors.transpose().map_err(wrap)?.unwrap_or_default();
         Ok(())
     }
 
@@ -60,22 +60,22 @@ impl KvCache {
 
     /// See [`attn_api::KvCache::fork`].
     pub fn fork(&mut self, sequence: SequenceId) -> Result<SequenceId> {
-        self.cache.fork(sequence).map_err(refusal)
+        self.cache.fork(sequence).map_err(wrap)
     }
 
     /// See [`attn_api::KvCache::truncate`].
     pub fn truncate(&mut self, sequence: SequenceId, len: usize) -> Result<()> {
-        self.cache.truncate(sequence, len).map_err(refusal)
+        self.cache.truncate(sequence, len).map_err(wrap)
     }
 
     /// See [`attn_api::KvCache::free`].
     pub fn free(&mut self, sequence: SequenceId) -> Result<()> {
-        self.cache.free(sequence).map_err(refusal)
+        self.cache.free(sequence).map_err(wrap)
     }
 
     /// See [`attn_api::KvCache::len`].
     pub fn len(&self, sequence: SequenceId) -> Result<usize> {
-        self.cache.len(sequence).map_err(refusal)
+        self.cache.len(sequence).map_err(wrap)
     }
 
     /// See [`attn_api::KvCache::free_pages`].
@@ -85,7 +85,7 @@ impl KvCache {
 
     /// See [`attn_api::KvCache::pages_needed`].
     pub fn pages_needed(&self, batch: &[(SequenceId, usize)]) -> Result<usize> {
-        self.cache.pages_needed(batch).map_err(refusal)
+        self.cache.pages_needed(batch).map_err(wrap)
     }
 
     /// See [`attn_api::KvCache::byte_len`].
@@ -95,7 +95,7 @@ impl KvCache {
 
     /// See [`attn_api::KvCache::step`].
     pub fn step(&mut self, batch: &[(SequenceId, usize)]) -> Result<Step<'_>> {
-        let step = self.lender.enter().and_then(|()| self.cache.step(batch)).map_err(refusal)?;
+        let step = self.lender.enter().and_then(|()| self.cache.step(batch)).map_err(wrap)?;
         Ok(Step {
             step,
             selectors: &mut self.selectors,
@@ -141,7 +141,7 @@ enum Keys {
 impl Step<'_> {
     /// See [`attn_api::Step::with_positions`].
     pub fn with_positions(self, positions: &[usize]) -> Result<Self> {
-        Ok(Self { step: self.step.with_positions(positions).map_err(refusal)?, ..self })
+        Ok(Self { step: self.step.with_positions(positions).map_err(wrap)?, ..self })
     }
 
     /// Stores one layer's new keys and, unless the cache is latent, values. It gives back the
@@ -173,7 +173,7 @@ impl Step<'_> {
             })?;
             Ok(rotated.map(|rotated| (rotated, filled)))
         };
-        let rotated = match run().map_err(refusal)? {
+        let rotated = match run().map_err(wrap)? {
             Some((rotated, filled)) => rotated.tensors(filled)?.0,
             None => q.detach(),
         };
@@ -212,7 +212,7 @@ impl Step<'_> {
 
     /// See [`attn_api::Step::commit`].
     pub fn commit(self) -> Result<()> {
-        self.step.commit().map_err(refusal)
+        self.step.commit().map_err(wrap)
     }
 
     fn output(
@@ -246,10 +246,10 @@ impl Step<'_> {
         with_lse: bool,
     ) -> Result<(Tensor, Option<Tensor>)> {
         check_device(self.device, "the cache", [("q", q)].into_iter().chain(attention.tensors()))?;
-        let heads = attention.output_heads(layouts::four_axes("q", q).map_err(refusal)?[1]);
-        let outputs = Outputs::like("q", q, heads, self.step.cache().value_size(), with_lse)
-            .map_err(refusal)?;
-        let inputs = vec![Input::new("q", q).map_err(refusal)?];
+        let heads = attention.output_heads(layouts::four_axes("q", q).map_err(wrap)?[1]);
+        let outputs =
+            Outputs::like("q", q, heads, self.step.cache().value_size(), with_lse).map_err(wrap)?;
+        let inputs = vec![Input::new("q", q).map_err(wrap)?];
         let filled = self.lender.fill_with(
             attention,
             inputs,
@@ -264,7 +264,7 @@ impl Step<'_> {
                 self.step.attend(layer, &sparse, q, out, lse)
             },
         );
-        outputs.tensors(filled.map_err(refusal)?)
+        outputs.tensors(filled.map_err(wrap)?)
     }
 }
 

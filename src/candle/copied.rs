@@ -6,7 +6,7 @@ use std::sync::Arc;
 use attn_api::{AttentionBackend, DType, Layout, Memory, PlanCache, View, ViewMut};
 use candle_core::{Device, Result, Storage, Tensor};
 
-use super::error::refusal;
+use super::error::wrap;
 use super::layouts::Input;
 use super::route::Run;
 use super::{Attention, cpu};
@@ -21,7 +21,7 @@ pub(super) fn fill(
     work: impl FnOnce(Run<'_, '_>) -> attn_api::Result<()>,
 ) -> Result<Vec<Storage>> {
     let upload = |name, tensor: &Tensor| {
-        Copied::upload(&**backend, name, &tensor.to_device(&Device::Cpu)?).map_err(refusal)
+        Copied::upload(&**backend, name, &tensor.to_device(&Device::Cpu)?).map_err(wrap)
     };
     // Values that are the first features of the keys stay so, which `values_in_keys` demands.
     let is_shared = |place: usize| place == 2 && is_prefix(inputs[2].1, inputs[1].1);
@@ -44,11 +44,7 @@ pub(super) fn fill(
         let plans = &mut PlanCache::new(NonZeroUsize::MIN);
         work(Run { backend, plans, attention, inputs: &views, outputs: written }).map(|()| outputs)
     };
-    run()
-        .map_err(refusal)?
-        .into_iter()
-        .map(|output| output.download(inputs[0].1.device()))
-        .collect()
+    run().map_err(wrap)?.into_iter().map(|output| output.download(inputs[0].1.device())).collect()
 }
 
 /// Whether `part` is the start of each axis of `whole`, in the same memory.
@@ -93,7 +89,7 @@ impl Copied {
             DType::BF16 => candle_core::DType::BF16,
             _ => candle_core::DType::F32,
         };
-        let bytes = self.memory.read().wait().map_err(refusal)?;
+        let bytes = self.memory.read().wait().map_err(wrap)?;
         let tensor = Tensor::from_raw_buffer(&bytes, dtype, self.layout.shape(), device)?;
         let (storage, layout) = tensor.storage_and_layout();
         storage.try_clone(layout)

@@ -21,15 +21,17 @@ impl fmt::Debug for Refusal {
 
 impl std::error::Error for Refusal {}
 
-pub(super) fn refusal(error: Error) -> candle_core::Error {
+/// An error from elsewhere in attn-kit as one of candle's, which prints the same words and keeps its
+/// type for [`cause`].
+pub fn wrap(error: Error) -> candle_core::Error {
     let wrapped = Box::new(Refusal(error));
     candle_core::Error::WrappedContext { wrapped, context: "in attn-kit".into() }
 }
 
 /// The typed error inside one that this module returned, under any context that was added since.
 ///
-/// It is `None` for candle's own errors, and after `candle_core::Error::wrap`, which keeps only words.
-/// candle's `Context` keeps the type of an [`Error`] from elsewhere in attn-kit.
+/// It is `None` for candle's own errors, and after `candle_core::Error::wrap`, which keeps only
+/// words, where this module's [`wrap`] keeps the type too.
 pub fn cause(error: &candle_core::Error) -> Option<&Error> {
     use candle_core::Error::{Context, WithBacktrace, WithPath, WrappedContext};
     match error {
@@ -51,13 +53,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_wrapped_error_prints_its_own_words() {
+        let typed = Error::OutOfMemory { bytes: 7, is_on_device: false };
+        assert!(wrap(typed.clone()).to_string().contains(&typed.to_string()));
+    }
+
+    #[test]
     fn the_cause_is_found_under_any_context() {
         let typed = Error::OutOfMemory { bytes: 7, is_on_device: false };
         let under_contexts = |error: candle_core::Error| {
             Err::<(), _>(error.context("layer 3").with_path("model")).context("step 9").unwrap_err()
         };
         let from_elsewhere = Err::<(), _>(typed.clone()).context("a table").unwrap_err();
-        for error in [refusal(typed.clone()), from_elsewhere] {
+        for error in [wrap(typed.clone()), from_elsewhere] {
             assert_eq!(cause(&error), Some(&typed));
             assert_eq!(cause(&under_contexts(error)), Some(&typed));
         }

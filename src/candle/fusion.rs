@@ -80,7 +80,7 @@ impl Compiled {
 impl From<Error> for candle_core::Error {
     fn from(error: Error) -> Self {
         match error {
-            Error::Api(error) => super::refusal(error),
+            Error::Api(error) => super::wrap(error),
             other => Self::msg(other),
         }
     }

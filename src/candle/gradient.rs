@@ -22,7 +22,7 @@ use candle_core::{Result, Storage, Tensor};
 use super::handover::Handover;
 use super::layouts::{self, Outputs};
 use super::route::Route;
-use super::{Attention, refusal};
+use super::{Attention, wrap};
 
 static IS_DETERMINISTIC: AtomicBool = AtomicBool::new(false);
 
@@ -147,7 +147,7 @@ impl Saved {
         let results = [out?, lse.clone(), d_out?];
         let d_lse = self.with_lse.then(|| d_lse.clone());
         let pass = Pass { attention: &self.attention, qkv: &self.qkv, results, d_lse };
-        let layouts = pass.layouts().map_err(refusal)?;
+        let layouts = pass.layouts().map_err(wrap)?;
         let mut gradients = pass.run(&self.route, &layouts)?.into_iter();
         let mut next = |operand| finished(gradients.next().expect("one each"), operand, lse);
         let (dq, dk) = (next(operands[0])?, next(operands[1])?);

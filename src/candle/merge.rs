@@ -6,7 +6,7 @@ use candle_core::{D, DType, Result, Tensor};
 
 use super::layouts::{self, Input, Outputs};
 use super::lender::Lender;
-use super::{check_device, refusal};
+use super::{check_device, wrap};
 
 const NAMES: [&str; 4] = ["first out", "first lse", "second out", "second lse"];
 
@@ -20,7 +20,7 @@ pub fn merge(first: (&Tensor, &Tensor), second: (&Tensor, &Tensor)) -> Result<(T
     let inputs = [first.0, first.1, second.0, second.1];
     let device = first.0.device();
     check_device(device, NAMES[0], NAMES.into_iter().zip(inputs))?;
-    let outputs = checked(inputs).map_err(refusal)?;
+    let outputs = checked(inputs).map_err(wrap)?;
     if device.is_metal() || inputs.iter().any(|tensor| tensor.track_op()) {
         return composed([first, second]);
     }
@@ -32,7 +32,7 @@ pub fn merge(first: (&Tensor, &Tensor), second: (&Tensor, &Tensor)) -> Result<(T
             |views, outputs| attn_api::merge(&lender.backend(), tensors(views, outputs)),
         )
     });
-    let (out, lse) = outputs.tensors(filled.map_err(refusal)?)?;
+    let (out, lse) = outputs.tensors(filled.map_err(wrap)?)?;
     Ok((out, lse.expect("it was asked for")))
 }
 

@@ -36,8 +36,7 @@ use attn_api::{Error, Hints};
 use candle_core::{Device, Result, Tensor};
 
 pub use cache::{KvCache, Step};
-pub use error::cause;
-use error::refusal;
+pub use error::{cause, wrap};
 #[cfg(feature = "fusion")]
 pub(crate) use fusion::FusionDevice;
 pub use gradient::set_deterministic;
@@ -144,7 +143,7 @@ fn check_device<'a>(
         None => Ok(()),
         Some((name, tensor)) => {
             let reason = format!("it is on {:?}, but {owner} is on {device:?}", tensor.device());
-            Err(refusal(Error::InvalidTensor { tensor: name, reason }))
+            Err(wrap(Error::InvalidTensor { tensor: name, reason }))
         }
     }
 }

@@ -7,7 +7,7 @@ use candle_core::{Result, Storage, Tensor};
 
 use super::layouts::{Input, Outputs};
 use super::lender::Lender;
-use super::{Attention, check_devices, composed, gradient, handover, inputs, refusal};
+use super::{Attention, check_devices, composed, gradient, handover, inputs, wrap};
 
 /// An [`Attention`] with a way of running it, from [`Forward`](super::Forward)'s
 /// [`hinted`](super::Forward::hinted), [`copied_to`](super::Forward::copied_to) or
@@ -42,7 +42,7 @@ impl Routed<'_> {
             return Ok((out, Some(lse)));
         };
         let is_tracked = gradient::is_tracked(attention, qkv);
-        let outputs = Outputs::new(attention, qkv, with_lse || is_tracked).map_err(refusal)?;
+        let outputs = Outputs::new(attention, qkv, with_lse || is_tracked).map_err(wrap)?;
         let named = [("q", qkv[0]), ("k", qkv[1]), ("v", qkv[2])];
         let mut filled = route.fill(attention, &named, &outputs.layouts(), |mut run| {
             let tensors =
@@ -97,6 +97,6 @@ impl Route {
                 work(Run { backend: &lender.backend(), plans, attention, inputs, outputs })
             })
         });
-        filled.map_err(refusal)
+        filled.map_err(wrap)
     }
 }

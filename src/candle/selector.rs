@@ -9,7 +9,7 @@ use candle_core::{Device, Result, Tensor};
 
 use super::layouts::Input;
 use super::lender::Lender;
-use super::{Attention, check_device, refusal};
+use super::{Attention, check_device, wrap};
 
 /// [`approximate::Selector`] for the tensors of one device.
 pub struct Selector {
@@ -22,8 +22,8 @@ pub struct Selector {
 impl Selector {
     /// Checks the selection's values.
     pub fn new(device: &Device, selection: Selection) -> Result<Self> {
-        let lender = Lender::new(device).map_err(refusal)?;
-        let inner = approximate::Selector::new(&lender.backend(), selection).map_err(refusal)?;
+        let lender = Lender::new(device).map_err(wrap)?;
+        let inner = approximate::Selector::new(&lender.backend(), selection).map_err(wrap)?;
         Ok(Self { inner, device: device.clone(), lender })
     }
 
@@ -33,7 +33,7 @@ impl Selector {
         let (shape, _) = self.lend(attention, [q, k], &[], |inner, options, [q, k], _| {
             inner.mask_shape(options, q, k)
         })?;
-        let layout = Layout::new(DType::Bool, &shape).map_err(refusal)?;
+        let layout = Layout::new(DType::Bool, &shape).map_err(wrap)?;
         let ((), mut filled) =
             self.lend(attention, [q, k], &[layout], |inner, options, [q, k], mut outputs| {
                 inner.select_into(options, q, k, outputs.remove(0))
@@ -70,16 +70,15 @@ impl Selector {
             "the selector",
             [("q", q), ("k", k)].into_iter().chain(attention.tensors()),
         )?;
-        self.lender.enter().map_err(refusal)?;
-        let inputs =
-            vec![Input::new("q", q).map_err(refusal)?, Input::new("k", k).map_err(refusal)?];
+        self.lender.enter().map_err(wrap)?;
+        let inputs = vec![Input::new("q", q).map_err(wrap)?, Input::new("k", k).map_err(wrap)?];
         let mut value = None;
         let filled =
             self.lender.fill_with(attention, inputs, layouts, |options, views, outputs| {
                 value = Some(run(&mut self.inner, options, [views[0], views[1]], outputs)?);
                 Ok(())
             });
-        let filled = filled.map_err(refusal)?;
+        let filled = filled.map_err(wrap)?;
         Ok((value.expect("the run succeeded"), filled))
     }
 }

@@ -17,6 +17,7 @@ const FORMAT: &str = "attn-kit head profile";
 pub(super) const VERSION: u64 = 1;
 /// Far more than any profile takes, so that a model's weights given by mistake are not read whole.
 const MOST_BYTES: u64 = 64 << 20;
+const BYTE_ORDER_MARK: char = '\u{feff}';
 
 /// What every version starts with.
 #[derive(Deserialize)]
@@ -90,7 +91,7 @@ impl Profile {
             return Err(malformed(format!("it is not {} text; save it as UTF-8", encoding.name())));
         }
 
-        let header: Header = parse(&text).map_err(malformed)?;
+        let Object::<Header>(header) = parse(&text).map_err(malformed)?;
         match header.version {
             _ if header.format != FORMAT => {
                 return Err(malformed(format!(
@@ -146,10 +147,19 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
         }
         let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
         let rest = &line[line.floor_char_boundary(error.column().saturating_sub(1))..];
+        if let Some(unseen) = rest.chars().next().filter(|&c| is_unseen(c)) {
+            return format!("{error}, at the invisible character U+{:04X}", u32::from(unseen));
+        }
         format!(
             "{error}, at `{rest:.30}`; it must be plain JSON, with no comments or trailing commas"
         )
     })
+}
+
+/// What pasting from a web page or joining files leaves, and an editor does not show.
+fn is_unseen(character: char) -> bool {
+    !character.is_ascii()
+        && (character.is_whitespace() || matches!(character, '\u{200b}' | BYTE_ORDER_MARK))
 }
 
 impl Stored {
@@ -162,7 +172,9 @@ impl Stored {
             Profile::new(self.layers, self.heads).map_err(|error| error.to_string())?;
         for Object(StoredTable { label, first_step, last_step, rows }) in self.tables {
             // A table's text skips blank lines, which would shift the later layers.
-            if let Some(layer) = rows.iter().position(|row| row.trim().lines().count() != 1) {
+            let lines =
+                |row: &String| row.trim_start_matches(BYTE_ORDER_MARK).trim().lines().count();
+            if let Some(layer) = rows.iter().position(|row| lines(row) != 1) {
                 return Err(format!(
                     "in the table `{label}`, row {layer} is not one line of modes"
                 ));

@@ -98,6 +98,8 @@ fn a_bad_file_is_refused_with_its_cause() {
         ("4+256", "4++256", "invalid head mode: `4++256`"),
         ("\"tables\": [", "\"tables\": [[\"a\", 0, null, []],", "expected an object"),
         ("\"predictor\": [", "\"predictor\": [[\"a\", 0, []],", "expected an object"),
+        ("\"heads\": 3,", "\u{a0}\"heads\": 3,", "the invisible character U+00A0"),
+        ("\"rows\": [", "\"rows\": [\"\u{feff}\",", "row 0 is not one line of modes"),
         ("-1.0,", "", "it has 1 values, but needs 2"),
         ("\"heads\": 3,", "\"heads\": 3", "line 6"),
         (
@@ -111,6 +113,8 @@ fn a_bad_file_is_refused_with_its_cause() {
         assert_refused(load(VERSION_1.replace("\r\n", "\n").replace(from, to)), cause);
     }
     assert_refused(load(""), "not a valid profile");
+    assert_refused(load(format!("[{VERSION_1}]")), "expected an object");
+    assert_refused(load(format!("\u{feff}\u{feff}{VERSION_1}")), "the invisible character U+FEFF");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Past a limit, every entry refuses before it spends memory on the job.
 
 use std::cell::RefCell;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use attn_kit::DType::{self, F32};
@@ -97,6 +98,12 @@ fn expressions(backend: &Backend) {
     refused("limit of 512", || plan((0..100_000).fold(plain(), |all, _| all.mask(Causal))));
     let chain = || (0..100_000).fold(Causal.not(), |chain, _| chain.or(Causal));
     refused("limit of 512", || plan(plain().mask(chain())));
+    let boxed = |chain: Box<dyn SparseMask>, _| Box::new(chain.or(Causal)) as _;
+    refused("limit of 512", || plan(plain().mask((0..100_000).fold(Box::new(Causal) as _, boxed))));
+    let shared = |chain: Arc<dyn SparseMask>, _| Arc::new(chain.not()) as _;
+    refused("limit of 512", || {
+        plan(plain().mask((0..100_000).fold(Arc::new(Causal) as _, shared)))
+    });
     // It would take 2^200 steps to trace.
     let doubled = || (0..200).fold(Causal.not(), |half, _| half.clone().and(half));
     refused("limit of 512", || plan(plain().mask(doubled())));

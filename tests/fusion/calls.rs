@@ -24,6 +24,7 @@ fn a_mistake_in_a_graph_names_its_node() -> Result<()> {
     assert_refused(x + wide, &["node #3 add", "do not broadcast"]);
     assert_refused(wide * w, &["node #3 mul", "types differ"]);
     assert_refused(x.reshape([8, 4]), &["reshape", "does not fill [8, 4]"]);
+    assert_refused(x.squeeze(0), &["squeeze", "is not 1"]);
     assert_refused(x.sum(2), &["sum", "no axis 2"]);
     assert_refused(x.narrow(1, 3, 2), &["narrow", "leave axis 1"]);
     assert_refused(x.permute([0, 0]), &["permute"]);

@@ -102,19 +102,16 @@ fn a_backend_refuses_what_it_does_not_list() {
 
 #[test]
 fn a_plan_serves_one_pass_with_any_seed_and_rate() {
-    let ((spy, backend), hints) = (trainer(), Hints::new());
+    let (spy, backend) = trainer();
     let mut cache = PlanCache::new(NonZeroUsize::MIN);
     for (rate, seed, factor) in [(0.5, 1, 2.0), (0.75, 2, 4.0)] {
         let attention = Options::new().dropout(rate, seed);
-        assert_eq!(
-            first_of_dq(|g| cache.run_backward_with(&backend, &attention, g, &hints)),
-            Ok(factor)
-        );
+        assert_eq!(first_of_dq(|g| cache.run_backward(&backend, &attention, g)), Ok(factor));
     }
     assert_eq!(spy.plans(), 1);
 
     let plain = Options::new();
-    let mut plan = plain.plan_backward_with(&backend, gradients(), &hints).unwrap();
+    let mut plan = plain.plan_backward(&backend, gradients()).unwrap();
     assert_refused(plan.run(&plain, placeholders([2, 1, 1, 3, 5])), "its direction");
     assert_refused(plan.run_backward(&plain.clone().dropout(0.1, 0), gradients()), "dropout");
     let with_d_lse = gradients().d_lse(absent(DType::F32, &Q[..3]));

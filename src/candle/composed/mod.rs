@@ -18,7 +18,7 @@ use attn_api::{
 use candle_core::{Result, Tensor};
 
 use super::layouts::{self, Outputs};
-use super::{Attention, refusal};
+use super::{Attention, wrap};
 use expression::Expression;
 use sequence::Inputs;
 
@@ -27,7 +27,7 @@ const NAME: &str = "candle-composed";
 /// The output and the LSE, outside candle's graph.
 pub(super) fn run(attention: &Attention, qkv: [&Tensor; 3]) -> Result<(Tensor, Tensor)> {
     let (results, received) = mpsc::channel();
-    launch(&(Arc::new(Composed { results }) as _), attention, qkv).map_err(refusal)?;
+    launch(&(Arc::new(Composed { results }) as _), attention, qkv).map_err(wrap)?;
     received.try_recv().expect("a run that succeeds has sent its results")
 }
 
@@ -157,7 +157,7 @@ fn compute(
         let others = inputs.qkv.iter().map(Tensor::elem_count).fold(0, usize::saturating_add);
         let others = others.saturating_add(shape.iter().product()).saturating_mul(3);
         check_room(scores.saturating_mul(held).saturating_add(others), size_of::<f32>())
-            .map_err(refusal)?;
+            .map_err(wrap)?;
     }
 
     let sequences = problem.sequences().filter(|sequence| sequence.rows() > 0);
