@@ -14,7 +14,7 @@
 use ::ndarray::{Array, Array3, Array4, ArrayRef, ArrayRef3, ArrayRef4, Dimension};
 use attn_api::internal::check_query_shape;
 use attn_api::{
-    DType, Element, Gradients, Hints, Layout, Result, Tensors, View, ViewMut, WritableElement,
+    DType, Element, Gradients, Layout, Result, Tensors, View, ViewMut, WritableElement,
 };
 
 use crate::host;
