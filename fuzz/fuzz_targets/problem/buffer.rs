@@ -22,7 +22,7 @@ impl Buffer {
         if choose.one_in(32) {
             dtype = if choose.one_in(2) { choose.among(&TYPES) } else { dtype };
             shape.iter_mut().for_each(|size| *size = choose.near(*size));
-            shape.drain(..usize::from(choose.one_in(4)));
+            shape.drain(..usize::from(choose.one_in(4)).min(shape.len()));
         }
         let layout = match choose.below(8) {
             6 if shape.len() > 1 => {
