@@ -29,6 +29,8 @@ fn read(words: &[u64]) -> usize {
     let quarter = lines.len() / 4;
     let mut sums = [0; 8];
     for index in 0..quarter {
+        // Without a barrier, AVX-512 builds vectorise across lines, and are bound by gathers.
+        black_box(());
         for stream in 0..4 {
             for (sum, word) in sums.iter_mut().zip(&lines[stream * quarter + index]) {
                 *sum ^= word;
